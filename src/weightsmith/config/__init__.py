@@ -1,0 +1,1 @@
+"""Settings: validated specs, the files that they come from, and registries of them."""

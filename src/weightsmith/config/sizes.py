@@ -1,0 +1,26 @@
+"""Byte counts, as people write and read them."""
+
+import re
+
+from weightsmith.errors import InputError
+
+_SIZE = re.compile(r"(\d{1,18}(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
+
+
+def parse_size(size: int | str) -> int:
+    """Read `500MB`, `1.5 GB`, `2GiB` or a number of bytes."""
+    match = _SIZE.fullmatch(str(size).strip())
+    if match:
+        power = "kmgt".index(match[2].lower()) + 1 if match[2] else 0
+        count = round(float(match[1]) * (1024 if match[3] else 1000) ** power)
+        if count > 0:
+            return count
+    raise InputError(f"{size!r} is not a size. Write it like 500MB, 1.5GB or 2GiB.")
+
+
+def format_size(count: float) -> str:
+    for unit in "bytes", "kB", "MB", "GB":
+        if count < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:,.2f} TB"

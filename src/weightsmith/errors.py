@@ -1,0 +1,87 @@
+"""What weightsmith raises and warns of. Every message says what, where and how to mend it."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+
+class WeightsmithError(Exception):
+    """A failure with a message meant for the user."""
+
+
+class InputError(WeightsmithError, ValueError):
+    """A file, argument or setting is at fault. `problems` holds each fault that was found."""
+
+    def __init__(self, *problems: str) -> None:
+        super().__init__(*problems)
+        self.problems = problems
+
+    def __str__(self) -> str:
+        if len(self.problems) == 1:
+            return self.problems[0]
+        return "\n- ".join([f"{len(self.problems)} problems:", *self.problems])
+
+
+class NonFiniteError(InputError):
+    """A NaN or an infinity was read or computed."""
+
+
+class OutputError(WeightsmithError):
+    """The result could not be written. The destination is as it was."""
+
+
+class WeightsmithWarning(UserWarning):
+    """The work goes on, but perhaps not as the user meant."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, WeightsmithWarning, stacklevel=2)
+
+
+class Problems:
+    """Gathers faults, so that the user learns of all of them in one run."""
+
+    def __init__(self) -> None:
+        self._found: dict[str, None] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._found)
+
+    def add(self, problem: str) -> None:
+        self._found[problem] = None
+
+    @contextmanager
+    def collecting(self, where: str = "") -> Iterator[None]:
+        """Record an `InputError` raised in the block, and carry on after it."""
+        try:
+            yield
+        except InputError as error:
+            for problem in error.problems:
+                self.add(f"{where}: {problem}" if where else problem)
+
+    def raise_any(self) -> None:
+        if self._found:
+            raise InputError(*self._found)
+
+
+def listing(items: Iterable[object], limit: int = 5) -> str:
+    """Join the first few items for a message: `a, b, c and 7 more`."""
+    texts = [str(item) for item in items]
+    if len(texts) > limit:
+        return f"{', '.join(texts[:limit])} and {len(texts) - limit} more"
+    return ", ".join(texts)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """Return ` Did you mean 'x'?` for the closest known word, or nothing."""
+    import difflib
+
+    by_lower = {name.lower(): name for name in known}
+    close = difflib.get_close_matches(word[:200].lower(), by_lower, n=1, cutoff=0.7)
+    return f" Did you mean {by_lower[close[0]]!r}?" if close else ""

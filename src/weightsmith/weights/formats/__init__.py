@@ -1,0 +1,1 @@
+"""Readers of the files and folders that models come in."""

@@ -1,0 +1,1 @@
+"""Writing a model so that it appears whole or not at all."""
