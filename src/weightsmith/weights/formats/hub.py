@@ -1,0 +1,284 @@
+"""Hugging Face Hub repositories as folders whose files are fetched when they are needed."""
+
+from __future__ import annotations
+
+import errno
+import os
+import re
+import threading
+import uuid
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import HfApi, constants, get_session, hf_hub_download, hf_hub_url
+from huggingface_hub.errors import GatedRepoError, HFValidationError, RevisionNotFoundError
+from huggingface_hub.utils import (  # type: ignore[attr-defined]
+    build_hf_headers,
+    hf_raise_for_status,
+    validate_repo_id,
+)
+
+from weightsmith.errors import InputError, OutputError, WeightsmithError, warn
+from weightsmith.weights.files import File, Folder, Handle, LocalFile
+
+LISTING_TIMEOUT = 10.0
+FIRST_CHUNK = 1 << 20  # holds nearly any safetensors header; smaller files are just downloaded
+LATER_CHUNK = 1 << 16
+
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+_UNWRITABLE = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES)
+_LOCKS: dict[Path, threading.Lock] = {}  # kept apart from the files, so that those can be pickled
+
+
+def open_repository(repo_id: str, revision: str | None) -> Folder:
+    """List a model repository at one commit, or what the cache holds of it if the Hub is away."""
+    return HubFolder(repo_id, revision)
+
+
+class HubFolder(Folder):
+    def __init__(self, repo_id: str, revision: str | None) -> None:
+        self.repo_id = repo_id
+        self.label = repo_id if revision is None else f"{repo_id}@{revision}"
+        try:
+            validate_repo_id(repo_id)
+        except HFValidationError:
+            raise InputError(
+                f"{self.label} is neither a local path nor a Hugging Face Hub repository id, "
+                "which has the form owner/name. Check the spelling and the working directory."
+            ) from None
+        self._wanted = "main" if revision is None else revision
+        if not _stays_inside(self._wanted):
+            raise InputError(f"{self.label}: put a branch, a tag or a commit after the @.")
+        cache = Path(constants.HF_HUB_CACHE).expanduser().resolve()
+        self.storage = cache / f"models--{repo_id.replace('/', '--')}"
+        self.revision, sizes = self._list()
+        self.location = self.storage / "snapshots" / self.revision
+        self._files = {
+            name: HubFile(self, name, size) for name, size in sizes.items() if _stays_inside(name)
+        }
+        self.names = frozenset(self._files)
+
+    def file(self, name: str) -> File:
+        if name not in self._files:
+            raise InputError(f"{self.label} has no file {name}.")
+        return self._files[name]
+
+    def record_revision(self) -> None:
+        """Point the cache's branch or tag at the commit, which a download by commit does not do."""
+        if self._cached_commit() != self.revision:
+            ref = self.storage / "refs" / self._wanted
+            with suppress(OSError):  # a read-only cache is still good for reading
+                ref.parent.mkdir(parents=True, exist_ok=True)
+                draft = self.storage / f"{uuid.uuid4().hex}.tmp"
+                draft.write_text(str(self.revision))
+                draft.replace(ref)
+
+    def _list(self) -> tuple[str, dict[str, int]]:
+        if constants.HF_HUB_OFFLINE:
+            if cached := self._list_cached():
+                return cached
+            raise InputError(
+                f"{self.label} is not a local path and is not in the Hugging Face cache, and "
+                "offline mode is on. Check the path, or unset HF_HUB_OFFLINE to download it."
+            )
+        try:
+            return self._list_online()
+        except Exception as error:  # noqa: BLE001 - the HTTP library varies with huggingface_hub
+            if refusal := _refusal(error, self):
+                raise refusal from None
+            trouble = f"the Hugging Face Hub at {_endpoint()} cannot be reached ({_cause(error)})"
+        if cached := self._list_cached():
+            warn(f"Using the cached files of {self.label} (commit {cached[0][:7]}): {trouble}.")
+            return cached
+        raise InputError(
+            f"{self.label} is not a local path and is not in the cache, and {trouble}. "
+            "Check the path and the connection, or try again later."
+        )
+
+    def _list_online(self) -> tuple[str, dict[str, int]]:
+        info = HfApi().model_info(
+            self.repo_id, revision=self._wanted, files_metadata=True, timeout=LISTING_TIMEOUT
+        )
+        if not info.sha or not _COMMIT.fullmatch(info.sha):
+            raise ValueError("no commit in the listing")
+        sizes = {file.rfilename: file.size for file in info.siblings or () if file.size is not None}
+        if sizes and len(sizes) == len(info.siblings or ()):
+            return info.sha, sizes
+        # Mirrors leave the sizes out. The tree has them, but `list_repo_tree` takes no time-out.
+        url = f"{constants.ENDPOINT}/api/models/{self.repo_id}/tree/{info.sha}?recursive=true"
+        while url:
+            page = get_session().get(url, headers=_headers(), timeout=LISTING_TIMEOUT)
+            hf_raise_for_status(page)
+            sizes |= {item["path"]: item["size"] for item in page.json() if item["type"] == "file"}
+            # Only the query is taken from the link, since a mirror's may name another host.
+            query = page.links.get("next", {}).get("url", "").partition("?")[2]
+            url = f"{url.partition('?')[0]}?{query}" if query else ""
+        return info.sha, sizes
+
+    def _cached_commit(self) -> str:
+        if _COMMIT.fullmatch(self._wanted):
+            return self._wanted
+        with suppress(OSError, ValueError):
+            return (self.storage / "refs" / self._wanted).read_text().strip()
+        return ""
+
+    def _list_cached(self) -> tuple[str, dict[str, int]] | None:
+        """The files that were downloaded earlier, which may be only some of the repository's."""
+        commit = self._cached_commit()
+        if not _COMMIT.fullmatch(commit):
+            return None
+        snapshot = self.storage / "snapshots" / commit
+        paths = filter(os.path.isfile, snapshot.rglob("*"))
+        sizes = {path.relative_to(snapshot).as_posix(): path.stat().st_size for path in paths}
+        return (commit, sizes) if sizes else None
+
+
+class HubFile(File):
+    def __init__(self, folder: HubFolder, name: str, size: int) -> None:
+        self.label = f"{folder.label}/{name}"
+        self.size = size
+        self._folder = folder
+        self._name = name
+        self._path = folder.location / name
+        self._local: LocalFile | None = None
+        self._chunk = (0, b"")  # the last range fetched, and its offset
+
+    def path(self) -> Path:
+        return self._download().path()
+
+    def open(self) -> Handle:
+        return self._download().open()
+
+    def read(self, offset: int = 0, count: int | None = None) -> bytes:
+        end = self.size if count is None else min(self.size, offset + count)
+        if end <= offset:
+            return b""
+        if self.size <= FIRST_CHUNK or end - offset == self.size or os.path.exists(self._path):
+            return super().read(offset, count)
+        start, data = self._chunk
+        if offset < start or end > start + len(data):
+            start = 0 if end <= FIRST_CHUNK else offset
+            stop = min(self.size, max(end, FIRST_CHUNK, start + LATER_CHUNK))
+            fetched = self._fetch_range(start, stop)
+            if fetched is None:
+                return super().read(offset, count)
+            start, data = self._chunk = start, fetched
+        return data[offset - start : end - start]
+
+    def _fetch_range(self, start: int, stop: int) -> bytes | None:
+        """Return None if the server does not honour the range."""
+        url = hf_hub_url(self._folder.repo_id, self._name, revision=self._folder.revision)
+        span = f"{start}-{stop - 1}"
+        try:
+            session: Any = get_session()
+            headers = _headers() | {"Range": f"bytes={span}", "Accept-Encoding": "identity"}
+            options = {"headers": headers, "timeout": constants.HF_HUB_DOWNLOAD_TIMEOUT}
+            # Both httpx and requests drop the token when they follow a redirect to another host.
+            is_httpx = callable(session.stream)
+            with (
+                session.stream("GET", url, **options)
+                if is_httpx
+                else session.get(url, stream=True, **options)
+            ) as response:
+                hf_raise_for_status(response)
+                if not response.headers.get("Content-Range", "").startswith(f"bytes {span}/"):
+                    return None
+                data: bytes = response.read() if is_httpx else response.content
+            if len(data) != stop - start:
+                raise EOFError
+        except Exception as error:  # noqa: BLE001 - the HTTP library varies with huggingface_hub
+            raise self._failure(error) from None
+        return data
+
+    def _download(self) -> LocalFile:
+        with _LOCKS.setdefault(self._path, threading.Lock()):
+            if self._local is None:
+                folder = self._folder
+                try:
+                    hf_hub_download(
+                        folder.repo_id,
+                        self._name,
+                        revision=folder.revision,
+                        cache_dir=folder.storage.parent,
+                    )
+                except Exception as error:  # noqa: BLE001 - as above, and Xet has its own errors
+                    raise self._failure(error) from None
+                local = LocalFile(self._path, self.label)
+                if local.size != self.size:
+                    raise InputError(
+                        f"The download of {self.label} has {local.size:,} bytes instead of "
+                        f"{self.size:,}. Delete {self._path.resolve()} and try again."
+                    )
+                # Not before now, or a mere listing would hide an older snapshot from offline use.
+                folder.record_revision()
+                self._local, self._chunk = local, (0, b"")
+            return self._local
+
+    def _failure(self, error: Exception) -> WeightsmithError:
+        for code in _UNWRITABLE:
+            # Xet, which is written in Rust, gives the number only in its text.
+            if getattr(error, "errno", None) == code or f"(os error {code})" in str(error):
+                return OutputError(
+                    f"Cannot download {self.label} ({self.size:,} bytes) into "
+                    f"{self._folder.storage.parent}: {os.strerror(code)}. "
+                    "Make room there, or set HF_HUB_CACHE to another folder."
+                )
+        return _refusal(error, self._folder, self.label) or InputError(
+            f"The download of {self.label} from {_endpoint()} failed ({_cause(error)}). "
+            "Check the connection and try again; finished files stay in the cache."
+        )
+
+
+def _refusal(error: Exception, folder: HubFolder, file: str = "") -> InputError | None:
+    """Explain an answer of the Hub that trying again would not change."""
+    page = f"{_endpoint()}/{folder.repo_id}"
+    log_in = "run `hf auth login` or set HF_TOKEN to a valid token that may read it"
+    if any(isinstance(link, GatedRepoError) for link in _chain(error)):
+        return InputError(f"{folder.label} is gated. Ask for access at {page}, then {log_in}.")
+    if isinstance(error, RevisionNotFoundError):
+        return InputError(f"{folder.label}: no such branch, tag or commit. See {page} for them.")
+    if (status := _status(error)) not in (401, 403, 404):
+        return None
+    if file:
+        return InputError(f"The Hub refused {file} (HTTP {status}). Check {page}, and {log_in}.")
+    return InputError(
+        f"Cannot find {folder.label}: no such local path exists, and the Hugging Face Hub shows no "
+        f"such repository (HTTP {status}). Check the spelling. If it is private, {log_in}."
+    )
+
+
+def _chain(error: BaseException | None) -> list[BaseException]:
+    links: list[BaseException] = []
+    while error is not None and error not in links:
+        links.append(error)
+        error = error.__cause__ or error.__context__
+    return links
+
+
+def _status(error: Exception) -> int | None:
+    responses = (getattr(link, "response", None) for link in _chain(error))
+    return next((response.status_code for response in responses if response is not None), None)
+
+
+def _cause(error: Exception) -> str:
+    """Describe a failure without quoting it, as its text can hold a token or a signed URL."""
+    if status := _status(error):
+        return f"HTTP {status}{', too many requests' if status == 429 else ''}"
+    if isinstance(error, EOFError) or "Consistency check failed" in str(error):
+        return "it ended early"
+    reasons = (link.strerror for link in reversed(_chain(error)) if isinstance(link, OSError))
+    return next((text for text in reasons if isinstance(text, str)), type(error).__name__)
+
+
+def _headers() -> dict[str, str]:
+    return build_hf_headers(library_name="weightsmith")
+
+
+def _endpoint() -> str:
+    """The Hub's address for messages, without any password in it."""
+    return re.sub(r"//[^/]*@", "//", constants.ENDPOINT)
+
+
+def _stays_inside(name: str) -> bool:
+    return not {"", ".", ".."} & set(re.split(r"[/\\]", name)) and "\0" not in name

@@ -1,0 +1,206 @@
+"""A loopback server that imitates the Hugging Face Hub for local folders.
+
+with FakeHub(tmp_path / "cache") as hub:
+    hub.add("owner/model", folder)
+    ...  # huggingface_hub now talks to it; give a child process `hub.environment`
+"""
+
+import hashlib
+import json
+import os
+import re
+import threading
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from unittest import mock
+from urllib.parse import parse_qs, quote, unquote, urlsplit
+
+from huggingface_hub import constants, file_download
+
+TOKEN = "hf_fakehubtoken"
+TREE_PAGE = 2
+
+
+@dataclass
+class Repository:
+    gated: bool = False
+    private: bool = False
+    refs: dict = field(default_factory=dict)  # branch or tag -> commit
+    commits: dict = field(default_factory=dict)  # commit -> file name -> bytes
+
+
+@dataclass
+class Request:
+    method: str
+    host: str
+    path: str
+    authorization: str | None
+
+
+class FakeHub:
+    """Gated and private repositories open to `TOKEN`. Weights are redirected to a second host."""
+
+    def __init__(self, cache):
+        self.cache = Path(cache)
+        self.repositories = {}
+        self.requests = []
+        self.downloads = []  # names of the files sent whole
+        self.ranges = []  # (name, start, stop) of the parts sent
+        self.honours_ranges = True
+        self.lists_sizes = True  # mirrors give them only in the tree
+        self.status = None  # answer everything with this error
+        self.missing_bytes = 0  # cut this many from the end of each file or part sent
+        self.stalls = False
+        self._stopped = threading.Event()
+
+    def add(self, repo_id, files, revision="main", *, gated=False, private=False):
+        """Commit a folder, or a dict of names and bytes, and return the commit's hash."""
+        if not isinstance(files, dict):
+            paths = [path for path in sorted(Path(files).rglob("*")) if path.is_file()]
+            files = {path.relative_to(files).as_posix(): path.read_bytes() for path in paths}
+        repository = self.repositories.setdefault(repo_id, Repository(gated, private))
+        commit = hashlib.sha1(f"{repo_id} {len(repository.commits)}".encode()).hexdigest()
+        repository.commits[commit] = files
+        repository.refs[revision] = commit
+        return commit
+
+    def go_offline(self):
+        """Act as if HF_HUB_OFFLINE=1 had been set."""
+        self.environment["HF_HUB_OFFLINE"] = os.environ["HF_HUB_OFFLINE"] = "1"
+        constants.HF_HUB_OFFLINE = True
+
+    def stop(self):
+        """Close the port, leaving the client pointed at it."""
+        self._stopped.set()
+        self._server.shutdown()
+        self._server.server_close()
+
+    def __enter__(self):
+        self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
+        self._server.hub = self
+        threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
+        self.url = f"http://127.0.0.1:{self._server.server_port}"
+        self.storage_url = f"http://localhost:{self._server.server_port}"
+        self.environment = {
+            "HF_ENDPOINT": self.url,
+            "HF_HUB_CACHE": str(self.cache),
+            "HF_HUB_OFFLINE": "0",
+            "HF_TOKEN": "",
+            "HUGGING_FACE_HUB_TOKEN": "",
+            "HF_TOKEN_PATH": str(self.cache / "no-token"),
+            "no_proxy": "127.0.0.1,localhost",
+        }
+        self._patches = ExitStack()
+        self._patches.enter_context(mock.patch.dict(os.environ, self.environment))
+        # huggingface_hub reads most of its variables once, on import.
+        settings = mock.patch.multiple(
+            constants,
+            ENDPOINT=self.url,
+            HF_HUB_CACHE=str(self.cache),
+            HF_HUB_OFFLINE=False,
+            HF_TOKEN_PATH=self.environment["HF_TOKEN_PATH"],
+        )
+        self._patches.enter_context(settings)
+        template = self.url + "/{repo_id}/resolve/{revision}/{filename}"
+        for module in (constants, file_download):  # in 0.x, the latter has its own copy
+            patch = mock.patch.object(module, "HUGGINGFACE_CO_URL_TEMPLATE", template, create=True)
+            self._patches.enter_context(patch)
+        assert file_download.hf_hub_url("a/b", "c").startswith(self.url)
+        return self
+
+    def __exit__(self, *exception):
+        self._patches.close()
+        self.stop()
+
+
+_LISTING = re.compile(r"/api/models/(?P<repo>[^/]+/[^/]+)(/(?P<kind>revision|tree)/(?P<rev>.+))?")
+_FILE = re.compile(r"/(?P<repo>[^/]+/[^/]+)/(?P<kind>resolve|storage)/(?P<rev>[^/]+)/(?P<name>.+)")
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, url = self.server.hub, urlsplit(self.path)
+        authorization = self.headers["Authorization"]
+        hub.requests.append(Request(self.command, self.headers["Host"], url.path, authorization))
+        if hub.stalls:
+            return hub._stopped.wait()
+        if hub.status:
+            return self.reply(hub.status)
+        route = _LISTING.fullmatch(url.path) or _FILE.fullmatch(url.path)
+        repository = route and hub.repositories.get(route["repo"])
+        allowed = route and (authorization == f"Bearer {TOKEN}" or route["kind"] == "storage")
+        if not repository or (repository.private and not allowed):
+            return self.refuse(404 if authorization else 401, "RepoNotFound")
+        revision = unquote(route["rev"] or "main")
+        commit = repository.refs.get(revision, revision)
+        if commit not in repository.commits:
+            return self.refuse(404, "RevisionNotFound")
+        files = repository.commits[commit]
+        if route["kind"] == "tree":
+            return self.send_tree(files, int(parse_qs(url.query).get("cursor", [0])[0]))
+        if route.re is _LISTING:
+            return self.send_listing(route["repo"], commit, files)
+        if repository.gated and not allowed:
+            return self.refuse(403 if authorization else 401, "GatedRepo")
+        name = unquote(route["name"])
+        if name not in files:
+            return self.refuse(404, "EntryNotFound")
+        etag = f'"{hashlib.sha256(files[name]).hexdigest()}"'
+        headers = {"X-Repo-Commit": commit, "ETag": etag}
+        if route["kind"] == "resolve" and name.endswith((".safetensors", ".bin")):
+            headers["Location"] = (
+                f"{hub.storage_url}/{route['repo']}/storage/{commit}/{quote(name)}"
+            )
+            return self.reply(302, headers | {"X-Linked-Size": len(files[name])})
+        return self.send_file(name, files[name], headers)
+
+    def do_HEAD(self):
+        self.do_GET()
+
+    def send_listing(self, repo_id, commit, files):
+        siblings = [
+            {"rfilename": name} | ({"size": len(data)} if self.server.hub.lists_sizes else {})
+            for name, data in files.items()
+        ]
+        self.reply(
+            200, {}, json.dumps({"id": repo_id, "sha": commit, "siblings": siblings}).encode()
+        )
+
+    def send_tree(self, files, start):
+        items = [{"type": "file", "path": n, "size": len(d), "oid": n} for n, d in files.items()]
+        stop = start + TREE_PAGE
+        link = f'<{self.server.hub.url}{urlsplit(self.path).path}?cursor={stop}>; rel="next"'
+        headers = {"Link": link} if stop < len(items) else {}
+        self.reply(200, headers, json.dumps(items[start:stop]).encode())
+
+    def send_file(self, name, data, headers):
+        hub = self.server.hub
+        if self.command == "HEAD":
+            return self.reply(200, headers, data)
+        span = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers["Range"] or "")
+        if span and hub.honours_ranges:
+            start, stop = int(span[1]), min(len(data), int(span[2] or len(data)) + 1)
+            hub.ranges.append((name, start, stop))
+            headers["Content-Range"] = f"bytes {start}-{stop - 1}/{len(data)}"
+            return self.reply(206, headers, data[start : stop - hub.missing_bytes])
+        hub.downloads.append(name)
+        return self.reply(200, headers, data[: len(data) - hub.missing_bytes])
+
+    def refuse(self, status, code):
+        self.reply(status, {"X-Error-Code": code}, json.dumps({"error": code}).encode())
+
+    def reply(self, status, headers=None, body=b""):
+        try:
+            self.send_response(status)
+            for key, value in {**(headers or {}), "Content-Length": len(body)}.items():
+                self.send_header(key, str(value))
+            self.end_headers()
+            if self.command != "HEAD":
+                self.wfile.write(body)
+        except ConnectionError:
+            pass  # a client hangs up when it asked for a range and is sent everything
+
+    def log_message(self, *arguments):
+        pass
