@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -36,8 +37,16 @@ class WeightsmithWarning(UserWarning):
     """The work goes on, but perhaps not as the user meant."""
 
 
-def warn(message: str) -> None:
-    warnings.warn(message, WeightsmithWarning, stacklevel=2)
+class WeightsmithNote(WeightsmithWarning):
+    """Something was handled in a way that the user should know of."""
+
+
+def warn(message: str, category: type[WeightsmithWarning] = WeightsmithWarning) -> None:
+    """Issue a warning that points at the nearest line of the caller's own code."""
+    level, frame = 1, sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("weightsmith"):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, category, stacklevel=level)
 
 
 class Problems:

@@ -41,7 +41,8 @@ class ArrayTensor(LazyTensor):
 
     def __init__(self, array: Array, dtype: DType | None = None, name: str = "an array") -> None:
         super().__init__(array.shape, dtype or parse_dtype(array.dtype.name))
-        self._array = array
+        # Another library's bfloat16 must be taken as bits, or copying would convert it.
+        self._array = array if array.dtype.isbuiltin != 2 else array.view(self.dtype.storage)
         self._name = name
 
     @property

@@ -14,7 +14,7 @@ from weightsmith.weights.tensor import LazyTensor, Reader, Shape
 
 
 class Handle:
-    """An open file, closed when the last reader lets go of it."""
+    """An open file, closed when its last user lets go of it."""
 
     def __init__(self, descriptor: int, label: str) -> None:
         self._descriptor = descriptor
@@ -30,6 +30,12 @@ class Handle:
                 raise InputError(f"Cannot read {self._label}: {error.strerror}.") from error
             if not count:
                 raise InputError(f"{self._label} ends early, at byte {offset:,}. Copy it again.")
+            rest, offset = rest[count:], offset + count
+
+    def write(self, offset: int, data: Array) -> None:
+        rest = data.data.cast("B")
+        while rest:
+            count = os.pwrite(self._descriptor, rest, offset)
             rest, offset = rest[count:], offset + count
 
 

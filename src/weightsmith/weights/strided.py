@@ -97,7 +97,7 @@ class StoredSparseTensor(LazyTensor):
 
     def __init__(self, shape: Shape, layout: str, parts: Sequence[LazyTensor], name: str) -> None:
         *self._indices, self._values = parts
-        super().__init__(shape, self._values.dtype)
+        super().__init__(shape, self._values.dtype, parts)
         self._layout = layout
         self._name = name
         count = self._values.shape[0] if self._values.ndim else -1

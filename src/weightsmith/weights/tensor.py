@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from weightsmith.weights.dtypes import Array, DType, decode
@@ -25,10 +25,13 @@ class LazyTensor(ABC):
     Two names that map to one `LazyTensor` object are tied.
     """
 
-    def __init__(self, shape: Shape, dtype: DType) -> None:
+    __array_priority__ = 1  # so that a NumPy scalar times a lazy tensor stays lazy
+
+    def __init__(self, shape: Shape, dtype: DType, inputs: Sequence[LazyTensor] = ()) -> None:
         self.shape = shape
         self.dtype = dtype
         self.size = math.prod(shape)
+        self.inputs = tuple(inputs)  # the tensors that this one is made from
 
     @property
     def ndim(self) -> int:
@@ -63,5 +66,39 @@ class LazyTensor(ABC):
         values = self.numpy()
         return values if dtype is None else values.astype(dtype, copy=False)
 
+    def __add__(self, other: LazyTensor | float) -> LazyTensor:
+        from weightsmith.weights.steps import add
+
+        return add(self, other)
+
+    def __sub__(self, other: LazyTensor | float) -> LazyTensor:
+        from weightsmith.weights.steps import add
+
+        return add(self, other, -1)
+
+    def __mul__(self, other: LazyTensor | float) -> LazyTensor:
+        from weightsmith.weights.steps import multiply
+
+        return multiply(self, other)
+
+    def __truediv__(self, other: LazyTensor | float) -> LazyTensor:
+        from weightsmith.weights.steps import divide
+
+        return divide(self, other)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
     def __repr__(self) -> str:
         return f"<lazy {self.dtype} tensor of shape {list(self.shape)}>"
+
+
+def ancestry(tensors: Iterable[LazyTensor]) -> Iterator[LazyTensor]:
+    """These tensors and all that they are made from, once each."""
+    pending, seen = list(tensors), set()
+    while pending:
+        tensor = pending.pop()
+        if tensor not in seen:
+            seen.add(tensor)
+            pending += tensor.inputs
+            yield tensor

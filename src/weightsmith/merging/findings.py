@@ -1,0 +1,74 @@
+"""What planning has to say: faults, doubts and notes, each said once."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from weightsmith.errors import (
+    InputError,
+    WeightsmithNote,
+    WeightsmithWarning,
+    counted,
+    listing,
+    warn,
+)
+
+_Said = dict[str, dict[str, None]]
+
+
+class Findings:
+    """A message may name a `tensor`. It is then said once, with all the tensors that it is about."""
+
+    def __init__(self, strict: bool = False) -> None:
+        self._strict = strict
+        self._faults: _Said = {}
+        self._doubts: _Said = {}
+        self._notes: _Said = {}
+
+    def fault(self, message: str, tensor: str | None = None) -> None:
+        """The merge cannot go on, but planning does, to find the other faults."""
+        _add(self._faults, message, tensor)
+
+    def doubt(self, message: str, tensor: str | None = None) -> None:
+        """Probably a mistake: a warning, or a fault in a strict run."""
+        _add(self._faults if self._strict else self._doubts, message, tensor)
+
+    def note(self, message: str, tensor: str | None = None) -> None:
+        """Something that was handled, and should be known."""
+        _add(self._notes, message, tensor)
+
+    @property
+    def failed(self) -> bool:
+        return bool(self._faults)
+
+    @contextmanager
+    def collecting(self, where: str = "") -> Iterator[None]:
+        """Record an `InputError` raised in the block as faults, and carry on after it."""
+        try:
+            yield
+        except InputError as error:
+            for problem in error.problems:
+                self.fault(f"{where}: {problem}" if where else problem)
+
+    def report(self) -> None:
+        """Issue the warnings so far, then raise the faults. With faults, notes are of no use."""
+        notes = {} if self._faults else self._notes
+        for said, category in (notes, WeightsmithNote), (self._doubts, WeightsmithWarning):
+            for message in _messages(said):
+                warn(message, category)
+            said.clear()
+        if self._faults:
+            raise InputError(*_messages(self._faults))
+
+
+def _add(said: _Said, message: str, tensor: str | None) -> None:
+    tensors = said.setdefault(message, {})
+    if tensor is not None:
+        tensors[tensor] = None
+
+
+def _messages(said: _Said) -> Iterator[str]:
+    for message, tensors in said.items():
+        about = f" ({counted(len(tensors), 'tensor')}: {listing(tensors, 4)})" if tensors else ""
+        yield message + about

@@ -1,0 +1,118 @@
+"""What a method is, and what it is given."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from typing import Annotated, Any, ClassVar, TypeVar
+
+from weightsmith.config.spec import Spec
+from weightsmith.weights.engine import Once, remembered
+from weightsmith.weights.tensor import LazyTensor
+
+Value = TypeVar("Value")
+
+_EACH = "one value for each model"
+PerModel = Annotated[tuple[float, ...], _EACH]
+
+
+class Base(Enum):
+    REQUIRED = "required"
+    OPTIONAL = "optional"
+    ORDINARY = "an ordinary input"
+
+
+class WholeModel:
+    """All the tensors of one merge, for methods that need a statistic over them."""
+
+    def __init__(self) -> None:
+        self.members: list[tuple[Method, Inputs]] = []
+        self._statistics: dict[Hashable, Once[Any]] = {}
+
+    def statistic(self, compute: Callable[[Sequence[tuple[Method, Inputs]]], Value]) -> Value:
+        once: Once[Value] = self._statistics.setdefault(compute, Once(lambda: compute(self.members)))
+        return once.get()
+
+
+@dataclass(frozen=True, eq=False)
+class Inputs:
+    """One tensor's inputs. All have one shape, at least one element, and a floating-point type."""
+
+    name: str
+    base: LazyTensor | None
+    models: Sequence[LazyTensor]
+    owners: Sequence[Hashable]  # which model each comes from
+    seed: int
+    whole_model: WholeModel
+
+    @property
+    def deltas(self) -> Sequence[LazyTensor]:
+        """Each model's task vector; with no base, the models themselves."""
+        # The same objects each time, so that a sweep that meets them twice computes them once.
+        return remembered(self, lambda: [x if self.base is None else x - self.base for x in self.models])
+
+    @property
+    def with_base(self) -> Sequence[LazyTensor]:
+        return self.models if self.base is None else [self.base, *self.models]
+
+    def from_base(self, delta: LazyTensor) -> LazyTensor:
+        return delta if self.base is None else self.base + delta
+
+    @property
+    def random_keys(self) -> list[str]:
+        return [f"{self.seed}:{index}:{self.name}" for index in range(len(self.models))]
+
+
+class Method(Spec):
+    """Its fields are its parameters, and its docstring is its documentation."""
+
+    base: ClassVar[Base] = Base.REQUIRED
+    fewest: ClassVar[int] = 0  # models, besides a base that is not an ordinary input
+    most: ClassVar[int | None] = None
+    sweeps: ClassVar[int] = 1  # how often it usually reads its inputs
+
+    @abstractmethod
+    def merge(self, inputs: Inputs) -> LazyTensor:
+        """Called once the tensor is needed, so it may take statistics. There is a model or more."""
+
+    def doubts(self, models: int) -> Iterator[str]:
+        """Settings that are allowed, but unlikely to do what their author meant."""
+        return iter(())
+
+    @classmethod
+    def is_per_model(cls, key: str) -> bool:
+        return key in cls.model_fields and _EACH in cls.model_fields[key].metadata
+
+    @classmethod
+    def accepts(cls, models: int) -> bool:
+        return models >= cls.fewest and (cls.most is None or models <= cls.most)
+
+    @classmethod
+    def needs(cls) -> str:
+        """Its inputs, in words."""
+        count = f"{cls.fewest or 1} or more models"
+        if cls.most is not None:
+            count = f"exactly {cls.most} model{'s' * (cls.most > 1)}"
+        if cls.base is Base.REQUIRED:
+            return f"a base and {count.replace('model', 'other model')}"
+        if cls.base is Base.OPTIONAL:
+            return f"{count}, and optionally a base"
+        return f"{count}; a base counts as one of them"
+
+
+def cancelled_weight(weights: Sequence[float], switch: str) -> Iterator[str]:
+    if len(weights) == 1 and weights[0] not in (0, 1):
+        yield (
+            f"With one model, normalising cancels its weight. Set `{switch}: false` if the weight "
+            "should count"
+        )
+
+
+def check_weight_sum(weights: Sequence[float], switch: str) -> None:
+    if abs(sum(weights)) <= 1e-8 * sum(map(abs, weights)):
+        raise ValueError(
+            f"The weights {list(weights)} sum to zero, so they cannot be normalised. Change them, "
+            f"or set `{switch}: false`."
+        )

@@ -1,0 +1,41 @@
+"""Ways to thin task vectors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from weightsmith.weights.dtypes import DType, promote
+from weightsmith.weights.selection import Cut, find_cuts
+from weightsmith.weights.statistics import absolute_sums
+from weightsmith.weights.steps import Tensors, rounded
+from weightsmith.weights.structure import Concatenated
+
+
+def _kept(density: float, size: int) -> int:
+    if density >= 1:
+        return size + 1  # more than there are needs no search
+    return max(1, int(density * size)) if density > 0 else 0
+
+
+def keep_largest(deltas: Tensors, densities: Sequence[float]) -> Tensors:
+    cuts = find_cuts(deltas, [_kept(density, deltas[0].size) for density in densities])
+    return [cut.choose(delta, delta) for delta, cut in zip(deltas, cuts, strict=True)]
+
+
+def joint_cuts(deltas: Tensors, density: float) -> list[Cut]:
+    """The cuts that keep a share of the largest elements, as if the tensors were one."""
+    real = promote([DType.float32, *(delta.dtype for delta in deltas)])
+    whole = Concatenated([rounded(delta, real) for delta in deltas])
+    (cut,) = find_cuts([whole], [_kept(density, whole.size)])
+    return [cut.from_position(start) for start in whole.starts[:-1]]
+
+
+def restore_l1_norms(pruned: Tensors, deltas: Tensors) -> Tensors:
+    """Scale each pruned tensor back to the sum of magnitudes that it had before."""
+    if all(x is delta for x, delta in zip(pruned, deltas, strict=True)):
+        return pruned
+    after, before = absolute_sums([*pruned, *deltas]).reshape(2, -1).tolist()
+    return [
+        x if min(old, new) < 1e-7 else x * (old / new)
+        for x, old, new in zip(pruned, before, after, strict=True)
+    ]

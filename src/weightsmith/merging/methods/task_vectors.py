@@ -1,0 +1,126 @@
+"""Methods that thin each model's difference from the base, combine them, and add the result."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from weightsmith.merging.methods.method import Inputs, Method, PerModel, cancelled_weight
+from weightsmith.merging.methods.pruning import joint_cuts, keep_largest, restore_l1_norms
+from weightsmith.weights.selection import Cut
+from weightsmith.weights.steps import Tensors, agreeing_sum, keep_randomly, weighted_sum
+from weightsmith.weights.tensor import LazyTensor
+
+Normalize = Annotated[bool, Field(description="Divide by the sum of the weights that took part.")]
+Rescale = Annotated[bool, Field(description="Scale each thinned delta back to its L1 norm.")]
+
+
+class _TaskVectors(Method):
+    weight: PerModel = Field(description="The weight of the model's delta.")
+    lambda_: float = Field(1.0, alias="lambda", description="Scales the combined delta.")
+    normalize: Normalize = False
+    rescale: Rescale = False
+    int8_mask: bool = Field(False, description="Accepted for mergekit's sake; changes nothing.")
+
+    def add_sum(self, inputs: Inputs, deltas: Tensors) -> LazyTensor:
+        divisor = sum(self.weight) if self.normalize and abs(sum(self.weight)) >= 1e-8 else 1
+        return inputs.from_base(self.lambda_ / divisor * weighted_sum(deltas, self.weight))
+
+    def add_agreeing(self, inputs: Inputs, deltas: Tensors) -> LazyTensor:
+        combined = agreeing_sum(deltas, self.weight, average=self.normalize)
+        return inputs.from_base(self.lambda_ * combined)
+
+    def doubts(self, models: int) -> Iterator[str]:
+        return cancelled_weight(self.weight if self.normalize else (), "normalize")
+
+
+class _Thinning(_TaskVectors):
+    sweeps = 2
+
+    density: PerModel = Field((1.0,), description="The share of the delta's elements to keep.")
+
+    def rescaled(self, inputs: Inputs, pruned: Tensors) -> Tensors:
+        return restore_l1_norms(pruned, inputs.deltas) if self.rescale else pruned
+
+    def doubts(self, models: int) -> Iterator[str]:
+        yield from super().doubts(models)
+        if not all(0 <= density <= 1 + 1e-9 for density in self.density):
+            yield "A density is a share from 0 to 1; above 1 keeps all, and below 0 nothing"
+
+
+class TaskArithmetic(_TaskVectors):
+    """Adds the weighted deltas to the base. A negative weight removes what a model learnt.
+
+    `B + λ Σ wᵢDᵢ`.
+    """
+
+    def merge(self, inputs: Inputs) -> LazyTensor:
+        return self.add_sum(inputs, inputs.deltas)
+
+
+class Ties(_Thinning):
+    """Keeps each delta's largest elements, elects a sign, and averages the deltas that agree.
+
+    Exactly `max(1, floor(density · size))` elements are kept, the earliest among equals. The sign
+    is that of `Σ wᵢDᵢ`. The TIES paper trims the whole model at once: `trim: model`. For its
+    summed variant, set `normalize: false`.
+    """
+
+    normalize: Normalize = True
+    trim: Literal["tensor", "model"] = Field(
+        "tensor", description="Rank magnitudes within each `tensor`, or over the whole `model`."
+    )
+
+    def merge(self, inputs: Inputs) -> LazyTensor:
+        if self.trim == "tensor":
+            trimmed = keep_largest(inputs.deltas, self.density)
+        else:
+            cuts = inputs.whole_model.statistic(_whole_model_cuts)
+            trimmed = [cuts[inputs, i].choose(x, x) for i, x in enumerate(inputs.deltas)]
+        return self.add_agreeing(inputs, self.rescaled(inputs, trimmed))
+
+
+def _whole_model_cuts(members: Sequence[tuple[Method, Inputs]]) -> dict[tuple[Inputs, int], Cut]:
+    """A model's tensors are ranked together wherever they share a density."""
+    groups: dict[tuple[Hashable, float], list[tuple[Inputs, int]]] = {}
+    for method, inputs in members:
+        if isinstance(method, Ties) and method.trim == "model":
+            for index, key in enumerate(zip(inputs.owners, method.density, strict=True)):
+                groups.setdefault(key, []).append((inputs, index))
+    cuts: dict[tuple[Inputs, int], Cut] = {}
+    for (_, density), places in groups.items():
+        deltas = [inputs.deltas[index] for inputs, index in places]
+        cuts.update(zip(places, joint_cuts(deltas, density), strict=True))
+    return cuts
+
+
+class _Dare(_Thinning):
+    rescale: bool = Field(True, description="Make up for what was dropped; see `rescale_by`.")
+    rescale_by: Literal["l1", "density"] = Field(
+        "l1", description="Restore the `l1` norm, as mergekit does, or divide by the `density`."
+    )
+
+    def dropped(self, inputs: Inputs) -> Tensors:
+        kept = list(map(keep_randomly, inputs.deltas, self.density, inputs.random_keys))
+        if self.rescale and self.rescale_by == "density":
+            return [x * (1 / d) if 0 < d < 1 else x for x, d in zip(kept, self.density, strict=True)]
+        return self.rescaled(inputs, kept)
+
+
+class DareLinear(_Dare):
+    """Drops elements of each delta at random, rescales the rest, and sums as task arithmetic does.
+
+    The DARE paper divides by the density: `rescale_by: density`.
+    """
+
+    def merge(self, inputs: Inputs) -> LazyTensor:
+        return self.add_sum(inputs, self.dropped(inputs))
+
+
+class DareTies(_Dare):
+    """Drops and rescales as `dare_linear` does, then sums the deltas that agree in sign."""
+
+    def merge(self, inputs: Inputs) -> LazyTensor:
+        return self.add_agreeing(inputs, self.dropped(inputs))

@@ -1,0 +1,69 @@
+"""How a recipe names a model."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from os import PathLike, fspath
+from typing import Annotated, Any
+
+from pydantic import PlainValidator
+
+from weightsmith.errors import InputError, suggestion
+from weightsmith.weights.checkpoint import Checkpoint
+from weightsmith.weights.loading import Location
+
+
+@dataclass(frozen=True)
+class Reference:
+    # A string is split at `+` and `@` only when it is loaded, as a path that exists is literal.
+    model: str | Location | Checkpoint
+    lora: Location | None = None
+    override_architecture: str | None = None
+
+
+def parse_reference(value: Any) -> Reference:
+    if isinstance(value, Reference):
+        return value
+    if isinstance(value, Checkpoint):
+        return Reference(value)
+    if isinstance(value, PathLike):
+        return Reference(Location(fspath(value)))
+    if not isinstance(value, Mapping):
+        return Reference(_text(value))
+    if "path" in value:
+        return Reference(_location(value))
+    _check_keys(value, "model", "lora", "override_architecture")
+    model, architecture = value["model"], value.get("override_architecture")
+    return Reference(
+        model if isinstance(model, Checkpoint) else _location(model),
+        None if value.get("lora") is None else _location(value["lora"]),
+        None if architecture is None else _text(architecture),
+    )
+
+
+def _location(value: Any) -> Location:
+    if not isinstance(value, Mapping):
+        return Location(_text(value), literal=False)
+    _check_keys(value, "path", "revision")
+    revision = value.get("revision")
+    return Location(_text(value["path"]), None if revision is None else _text(revision))
+
+
+def _check_keys(value: Mapping[str, Any], *known: str) -> None:
+    # Ignoring one of these would load another model than was meant.
+    for key in value:
+        if key not in known:
+            hint = suggestion(str(key), known) or f" It takes: {', '.join(known)}."
+            raise InputError(f"A model reference has no key `{key}`.{hint}")
+    if known[0] not in value:
+        raise InputError(f"The model reference lacks the key `{known[0]}`.")
+
+
+def _text(value: Any) -> str:
+    if type(value) not in (str, int) or not str(value).strip() or "\0" in str(value):
+        raise InputError(f"Expected a path or a Hub id, not {value!r:.60}. Quote it if need be.")
+    return str(value).strip()
+
+
+ModelReference = Annotated[Reference, PlainValidator(parse_reference)]

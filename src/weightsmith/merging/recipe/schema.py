@@ -1,0 +1,157 @@
+"""The keys of a recipe."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    model_validator,
+)
+
+from weightsmith.config.spec import Spec
+from weightsmith.merging.methods import METHODS
+from weightsmith.merging.recipe.references import ModelReference, Reference, parse_reference
+from weightsmith.merging.recipe.settings import Parameters
+from weightsmith.weights.dtypes import DType, parse_result_dtype
+
+FORMAT = 1  # of the recipe that a merge leaves in its output
+
+
+def _word_or_model(*words: str) -> PlainValidator:
+    def parse(value: Any) -> str | Reference:
+        if isinstance(value, str) and value.strip().lower() in words:
+            return value.strip().lower()
+        return parse_reference(value.removeprefix("model:") if isinstance(value, str) else value)
+
+    return PlainValidator(parse)
+
+
+ResultType = Annotated[DType, PlainValidator(parse_result_dtype)]
+VocabularySource = Annotated[str | Reference, _word_or_model("base", "union")]
+
+
+class Part(Spec):
+    """Published recipes hold stray keys, so those are kept here and warned of later."""
+
+    model_config = ConfigDict(extra="allow")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_empty_keys(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        return {key: value for key, value in data.items() if value is not None}
+
+
+class ModelEntry(Part):
+    model: ModelReference
+    parameters: Parameters = Field(default_factory=dict)
+
+
+class Source(ModelEntry):
+    layer_range: tuple[int, int] | None = None
+
+
+class Slice(Part):
+    sources: tuple[Source, ...]
+    base_model: ModelReference | None = None
+    parameters: Parameters = Field(default_factory=dict)
+
+
+def _entry_or_name(value: Any) -> Any:
+    return {"model": value} if isinstance(value, str) else value
+
+
+class Module(Part):
+    models: tuple[Annotated[ModelEntry, BeforeValidator(_entry_or_name)], ...] = ()
+    slices: tuple[Slice, ...] = ()
+    parameters: Parameters = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _has_inputs(self) -> Self:
+        keys = [key for key in ("models", "slices", "modules") if key in type(self).model_fields]
+        if (given := [key for key in keys if getattr(self, key)]) != given[:1] or not given:
+            found = f"It has {' and '.join(given)}." if given else "It has none, or an empty one."
+            raise ValueError(f"Give exactly one of: {', '.join(keys)}. {found}")
+        if not all(part.sources for part in self.slices):
+            raise ValueError("A slice needs at least one entry under `sources`.")
+        return self
+
+
+class TokenSource(Part):
+    kind: Literal["model", "model_token", "zero"]
+    model: ModelReference | None = None
+    token: str | None = None
+    token_id: int | None = Field(None, ge=0)
+
+    @model_validator(mode="after")
+    def _is_complete(self) -> Self:
+        if self.kind != "zero" and self.model is None:
+            raise ValueError(f"A token source of the kind {self.kind} needs a `model`.")
+        if self.token is not None and self.token_id is not None:
+            raise ValueError("Give `token` or `token_id`, not both.")
+        return self
+
+
+def _source_or_model(value: Any) -> Any:
+    return value if isinstance(value, dict) and "kind" in value else {"kind": "model", "model": value}
+
+
+class Token(Part):
+    source: Annotated[TokenSource, BeforeValidator(_source_or_model)] | None = None
+    force: bool = False
+
+
+class Tokenizer(Part):
+    source: VocabularySource = "union"
+    tokens: dict[str, Annotated[Token, BeforeValidator(lambda value: value or {})]] = Field(
+        default_factory=dict
+    )
+    pad_to_multiple_of: int | None = Field(None, ge=1, le=1 << 20)
+
+
+class TensorRule(Part):
+    filter: str = Field(min_length=1)
+    use: Annotated[str | Reference, _word_or_model("base", "drop")]
+
+
+class Stamp(Part):
+    format: int = FORMAT
+    version: str = ""
+
+    @model_validator(mode="after")
+    def _is_readable(self) -> Self:
+        if self.format > FORMAT:
+            raise ValueError(f"This recipe is in format {self.format}. Upgrade weightsmith for it.")
+        return self
+
+
+class Recipe(Module):
+    merge_method: Annotated[str, AfterValidator(METHODS.canonical)]
+    name: str | None = None
+    base_model: ModelReference | None = None
+    modules: dict[str, Module] = Field(default_factory=dict)
+    dtype: ResultType | None = None
+    out_dtype: ResultType | None = None
+    tokenizer_source: VocabularySource | None = None
+    tokenizer: Tokenizer | None = None
+    chat_template: str | None = None
+    # The rest is not in mergekit's language.
+    seed: int = 0
+    tensors: tuple[TensorRule, ...] = ()
+    roles: dict[str, Literal["embedding", "final_norm", "head"]] = Field(default_factory=dict)
+    head_from: Annotated[str | Reference, _word_or_model("base")] | None = None
+    allow_crimes: bool = False
+    unsafe_truncate_embeddings: bool = False
+    weightsmith: Stamp | None = None
+
+    @model_validator(mode="after")
+    def _has_one_tokenizer(self) -> Self:
+        if self.tokenizer is not None and self.tokenizer_source is not None:
+            raise ValueError("Give `tokenizer` or `tokenizer_source`, not both.")
+        return self

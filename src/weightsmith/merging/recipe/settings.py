@@ -1,0 +1,81 @@
+"""Parameter settings: scalars, gradients over the layers, and filters on tensor names."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from pydantic import PlainValidator
+
+from weightsmith.errors import InputError, suggestion
+
+Scalar = bool | float | str
+
+
+@dataclass(frozen=True, eq=False)
+class Entry:
+    filter: str | None  # a substring of the names that it is for
+    values: tuple[Scalar, ...]  # more than one make a gradient
+
+    def matches(self, name: str) -> bool:
+        return self.filter is None or self.filter in name
+
+    def at(self, position: float, interpolate: bool) -> Scalar:
+        """The value at a position from 0, the first layer, to 1, the last."""
+        scaled = position * (len(self.values) - 1)
+        index = int(scaled)
+        low, high = self.values[index], self.values[min(index + 1, len(self.values) - 1)]
+        if interpolate and type(low) is float and type(high) is float:
+            return (1 - (scaled - index)) * low + (scaled - index) * high
+        return low
+
+
+@dataclass(frozen=True)
+class Setting:
+    entries: tuple[Entry, ...]
+
+
+def parse_setting(value: Any) -> Setting:
+    if value is None:
+        return Setting(())
+    items = list(value) if isinstance(value, list | tuple) else [value]
+    if not any(isinstance(item, Mapping) for item in items):
+        return Setting((Entry(None, _gradient(items)),))
+    return Setting(tuple(map(_entry, items)))
+
+
+def _entry(item: Any) -> Entry:
+    if not isinstance(item, Mapping):
+        raise InputError(f"In a list of filters, write {item!r:.40} as `value: {item!r:.40}`.")
+    # A misspelt `filter` would turn its entry into the value for every tensor.
+    for key in item.keys() - {"filter", "value"}:
+        if hint := suggestion(str(key), {"filter", "value"} - item.keys()):
+            raise InputError(f"A filter entry has no key `{key}`.{hint}")
+    if "value" not in item:
+        raise InputError(f"The entry {dict(item)!r:.80} lacks its `value`. Check its indentation.")
+    text, value = item.get("filter"), item["value"]
+    if not isinstance(text, str | None):
+        raise InputError(f"A filter is a piece of a tensor's name. Put {text!r:.40} in quotes.")
+    values = list(value) if isinstance(value, list | tuple) else [value]
+    return Entry(None if text == "*" else text, _gradient(values))
+
+
+def _gradient(values: list[Any]) -> tuple[Scalar, ...]:
+    if not values:
+        raise InputError("A gradient needs at least one value.")
+    return tuple(map(_scalar, values))
+
+
+def _scalar(value: Any) -> Scalar:
+    if isinstance(value, bool):
+        return value
+    with suppress(TypeError, ValueError, OverflowError):
+        return float(value)
+    if not isinstance(value, str):
+        raise InputError(f"Expected a number, a word, true or false, not {value!r:.60}.")
+    return value
+
+
+Parameters = dict[str, Annotated[Setting, PlainValidator(parse_setting)]]

@@ -1,0 +1,292 @@
+"""Arithmetic on whole models.
+
+An operand is a `Checkpoint`, a mapping of torch tensors or NumPy arrays, or anything else that
+`ws.load` takes. If all operands are plain mappings or modules, the result is a new dict of dense
+tensors, each on the device of the first operand's; otherwise it is a lazy `Checkpoint`.
+
+Integer and boolean tensors are never computed on. A result has the first operand's, and
+`dot`, `norm`, `cosine`, `flatten` and `count_parameters` pass over them. Tied tensors count once.
+"""
+
+from __future__ import annotations
+
+import math
+import numbers
+import re
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from dataclasses import replace
+from typing import Any, Literal
+
+import numpy as np
+
+from weightsmith.errors import InputError, listing, suggestion
+from weightsmith.weights import statistics, steps
+from weightsmith.weights.checkpoint import Checkpoint
+from weightsmith.weights.comparing import matched
+from weightsmith.weights.dtypes import DType, parse_result_dtype, promote
+from weightsmith.weights.loading import lazy_tensors, load
+from weightsmith.weights.naming import Pattern, compile_pattern, natural_order
+from weightsmith.weights.output.tensors import each_named
+from weightsmith.weights.plain import convert, deliver, is_plain, plain_values
+from weightsmith.weights.structure import Concatenated, View
+from weightsmith.weights.tensor import LazyTensor
+
+__all__ = [
+    "add",
+    "average",
+    "check_compatible",
+    "cosine",
+    "count_parameters",
+    "divide",
+    "dot",
+    "flatten",
+    "interpolate",
+    "multiply",
+    "norm",
+    "power",
+    "rename",
+    "select",
+    "subtract",
+    "to",
+    "total",
+    "unflatten",
+    "weighted_sum",
+]
+
+Keys = Literal["strict", "shared"]
+
+
+def add(a: Any, b: Any, *, keys: Keys = "strict", **placement: Any) -> Any:
+    """`a + b`, where either may be a number. `placement` is the result's `dtype` and `device`."""
+    return _binary(steps.add, a, b, keys, placement)
+
+
+def subtract(a: Any, b: Any, *, keys: Keys = "strict", **placement: Any) -> Any:
+    """`a - b`, where either may be a number."""
+    return _binary(lambda x, y: x - y, a, b, keys, placement)
+
+
+def multiply(a: Any, b: Any, *, keys: Keys = "strict", **placement: Any) -> Any:
+    """The elementwise product, where either may be a number."""
+    if _is_number(a):
+        a, b = b, a
+    if _is_number(b):
+        return _combine(lambda x: x * _number(b), [a], keys, placement)
+    return _combine(steps.multiply, [a, b], keys, placement)
+
+
+def divide(a: Any, divisor: float, **placement: Any) -> Any:
+    if not _number(divisor):
+        raise InputError("Cannot divide a model by zero.")
+    return _combine(lambda x: x / _number(divisor), [a], "strict", placement)
+
+
+def power(a: Any, exponent: float, **placement: Any) -> Any:
+    return _combine(lambda x: steps.power(x, _number(exponent)), [a], "strict", placement)
+
+
+def total(models: Iterable[Any], *, keys: Keys = "strict", **placement: Any) -> Any:
+    return _combine(lambda *xs: steps.total(xs), _several(models), keys, placement)
+
+
+def average(models: Iterable[Any], *, keys: Keys = "strict", **placement: Any) -> Any:
+    return _combine(lambda *xs: steps.mean(xs), _several(models), keys, placement)
+
+
+def weighted_sum(
+    models: Iterable[Any], weights: Iterable[float], *, keys: Keys = "strict", **placement: Any
+) -> Any:
+    operands, factors = _several(models), [_number(weight) for weight in weights]
+    if len(factors) != len(operands):
+        raise InputError(f"There are {len(operands)} models but {len(factors)} weights.")
+    return _combine(lambda *xs: steps.weighted_sum(xs, factors), operands, keys, placement)
+
+
+def interpolate(a: Any, b: Any, t: float, *, keys: Keys = "strict", **placement: Any) -> Any:
+    """`(1 - t) a + t b`."""
+    return weighted_sum([a, b], [1 - _number(t), t], keys=keys, **placement)
+
+
+def dot(a: Any, b: Any, *, keys: Keys = "strict") -> float:
+    return float(_summed(lambda xs: statistics.dots([(xs[0], xs[1])])[0], [a, b], keys))
+
+
+def norm(a: Any, order: Literal[1, 2] = 2) -> float:
+    if order == 1:
+        return float(_summed(lambda xs: statistics.absolute_sums(xs)[0], [a], "strict"))
+    if order != 2:
+        raise InputError(f"The order of a norm is 1 or 2, not {order!r}.")
+    return math.sqrt(_summed(lambda xs: statistics.gram(xs)[0, 0], [a], "strict"))
+
+
+def cosine(a: Any, b: Any, *, keys: Keys = "strict") -> float:
+    """The cosine of the angle between two models, or 0 if either is all zeros."""
+    gram = np.zeros((2, 2)) + _summed(statistics.gram, [a, b], keys)
+    lengths = math.sqrt(gram[0, 0]) * math.sqrt(gram[1, 1])
+    return float(np.clip(gram[0, 1] / lengths, -1, 1)) if lengths else 0.0
+
+
+def count_parameters(a: Any) -> int:
+    return sum(tensor.size for tensor in _floats(load(a)))
+
+
+def check_compatible(*models: Any) -> None:
+    """Raise an `InputError` that names the keys and shapes in which the models differ."""
+    matched([load(model) for model in _several(models)], shared=False)
+
+
+def flatten(a: Any) -> Any:
+    """All elements as one vector, with the tensors in the natural order of their names."""
+    parts = _floats(load(a))
+    if not parts:
+        raise InputError("There are no floating-point tensors to flatten.")
+    dtype = promote(part.dtype for part in parts)
+    vector = Concatenated([steps.rounded(part, dtype) for part in parts])
+    return deliver(Checkpoint({"": vector}), a, None)[""] if is_plain(a) else vector
+
+
+def unflatten(vector: Any, like: Any) -> Any:
+    """The inverse of `flatten`: names, shapes, types, ties and integer tensors are `like`'s."""
+    template, whole = load(like), lazy_tensors({"the vector": vector})["the vector"]
+    if whole.shape != (size := count_parameters(template),) or not whole.dtype.is_float:
+        raise InputError(
+            f"The vector is {whole.dtype} {list(whole.shape)}, but the model has {size} floats."
+        )
+    parts, start = {}, 0
+    for tensor in _floats(template):
+        parts[tensor] = steps.rounded(View(whole, tensor.shape, start), promote([tensor.dtype]))
+        start += tensor.size
+    result = template.with_tensors({name: parts.get(x, x) for name, x in template.items()})
+    return deliver(result, like, None) if is_plain(like) else result
+
+
+def to(a: Any, dtype: object = None, *, device: object = None, in_place: bool = False) -> Any:
+    """Copy to a device, or round the floating-point tensors to a type. Sparse ones stay sparse.
+
+    With `in_place`, the entries of the dict `a` are replaced one by one, and it is returned.
+    """
+    target = None if dtype is None else parse_result_dtype(dtype)
+    if in_place and not (is_plain(a) and isinstance(a, MutableMapping)):
+        raise InputError("Only a dict of tensors can be changed in place. Use the returned copy.")
+    if is_plain(a):
+        return convert(plain_values(a), target, device, in_place)
+    return _combine(lambda x: x, [a], "strict", {"dtype": target, "device": device})
+
+
+def select(a: Any, *patterns: Pattern, exclude: Pattern | Sequence[Pattern] | None = None) -> Any:
+    """The tensors that match any pattern (by default, all) and none in `exclude`, uncopied.
+
+    A pattern is a whole name in which `*` stands for any text, or a compiled regular expression.
+    """
+    values = plain_values(a) if is_plain(a) else load(a)
+    unwanted = [exclude] if isinstance(exclude, str | re.Pattern) else exclude or []
+    wanted = {name for pattern in patterns or ["*"] for name in _matches(pattern, values)}
+    wanted -= {name for pattern in unwanted for name in _matches(pattern, values)}
+    return _same_kind(values, {name: values[name] for name in values if name in wanted})
+
+
+def rename(a: Any, pattern: Pattern, replacement: str) -> Any:
+    """Rename what matches: `rename(a, "module.*", "*")`. A compiled pattern works as in `sub`."""
+    values, compiled = plain_values(a) if is_plain(a) else load(a), compile_pattern(pattern)
+    _matches(pattern, values)
+    if isinstance(pattern, str):
+        first, *rest = replacement.replace("\\", r"\\").split("*")
+        if len(rest) > compiled.groups:
+            raise InputError(f"{replacement!r} has more stars than the pattern {pattern!r}.")
+        replacement = first + "".join(rf"\g<{n}>{text}" for n, text in enumerate(rest, 1))
+    old_names: dict[str, str] = {}
+    for name in values:
+        new = compiled.sub(replacement, name)
+        if old_names.setdefault(new, name) != name:
+            raise InputError(f"{old_names[new]} and {name} would both be named {new}.")
+    return _same_kind(values, {new: values[old] for new, old in old_names.items()})
+
+
+def _matches(pattern: Pattern, names: Mapping[str, Any]) -> list[str]:
+    found = list(filter(compile_pattern(pattern).search, names))
+    if not found:
+        hint = suggestion(str(pattern), names) or " A pattern covers the whole name: '*.mlp.*'."
+        raise InputError(f"{pattern!r} matches none of {listing(names, 3) or 'no names'}.{hint}")
+    return found
+
+
+def _same_kind(original: Mapping[str, Any], values: dict[str, Any]) -> Any:
+    return original.with_tensors(values) if isinstance(original, Checkpoint) else values
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, numbers.Real) or getattr(value, "shape", None) == ()
+
+
+def _number(value: Any) -> float:
+    if not _is_number(value) or not math.isfinite(number := float(value)):
+        raise InputError(f"Expected a finite number, not {value!r:.80}.")
+    return number
+
+
+def _several(models: Iterable[Any]) -> list[Any]:
+    if isinstance(models, Mapping | str) or not (operands := list(models)):
+        raise InputError("Expected a list of one or more models.")
+    return operands
+
+
+def _floats(checkpoint: Checkpoint) -> list[LazyTensor]:
+    ties = checkpoint.ties
+    names = sorted((name for name in checkpoint if name not in ties), key=natural_order)
+    return [checkpoint[name] for name in names if checkpoint[name].dtype.is_float]
+
+
+def _binary(
+    step: Callable[..., LazyTensor], a: Any, b: Any, keys: Keys, placement: Mapping[str, Any]
+) -> Any:
+    if _is_number(a):
+        return _combine(lambda y: step(steps.constant(_number(a), y), y), [b], keys, placement)
+    if _is_number(b):
+        return _combine(lambda x: step(x, _number(b)), [a], keys, placement)
+    return _combine(step, [a, b], keys, placement)
+
+
+def _groups(
+    checkpoints: Sequence[Checkpoint], keys: Keys
+) -> dict[str, tuple[LazyTensor, ...]]:
+    if keys not in ("strict", "shared"):
+        raise InputError(f"keys is 'strict' or 'shared', not {keys!r}.")
+    for checkpoint in checkpoints:
+        if "quantization_config" in (checkpoint.config or {}):
+            raise InputError(
+                f"{checkpoint.name} is quantised, so its numbers are codes and not weights. "
+                "For FP8, ws.merge('passthrough', [model]) gives the weights."
+            )
+    return matched(checkpoints, shared=keys == "shared")
+
+
+def _combine(
+    step: Callable[..., LazyTensor], operands: list[Any], keys: Keys, placement: Mapping[str, Any]
+) -> Any:
+    if unknown := placement.keys() - {"dtype", "device"}:
+        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+    dtype: DType | None = placement.get("dtype") and parse_result_dtype(placement["dtype"])
+    device = placement.get("device")
+    checkpoints = [load(operand) for operand in operands]
+    groups = _groups(checkpoints, keys)
+    results = {}  # by operands, so that what is tied in all of them stays tied
+    for xs in dict.fromkeys(groups.values()):
+        results[xs] = step(*xs) if xs[0].dtype.is_float else xs[0]
+        if dtype and xs[0].dtype.is_float:
+            results[xs] = steps.rounded(results[xs], dtype)
+    donor = next((c for c in checkpoints if c.config is not None), checkpoints[0])
+    result = replace(
+        donor,
+        tensors={name: results[xs] for name, xs in groups.items()},
+        name="a result of arithmetic",
+        reference=None,
+        inputs=frozenset().union(*(checkpoint.inputs for checkpoint in checkpoints)),
+        device=checkpoints[0].device if device is None else str(device),
+    )
+    return deliver(result, operands[0], device) if all(map(is_plain, operands)) else result
+
+
+def _summed(measure: Callable[[Sequence[LazyTensor]], Any], operands: list[Any], keys: Keys) -> Any:
+    groups = _groups([load(operand) for operand in operands], keys)
+    names = {groups[name]: name for name in sorted(groups) if groups[name][0].dtype.is_float}
+    return sum(each_named(lambda _, xs: measure(xs), {name: xs for xs, name in names.items()}))

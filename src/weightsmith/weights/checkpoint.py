@@ -1,0 +1,183 @@
+"""The checkpoint: a lazy mapping from names to tensors, with the files that go with them."""
+
+from __future__ import annotations
+
+import copy
+import os
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from weightsmith.errors import counted, suggestion
+from weightsmith.weights.dtypes import RESULT_TYPES, DType
+from weightsmith.weights.formats.side_files import Json, SideFiles
+from weightsmith.weights.naming import Pattern
+from weightsmith.weights.tensor import LazyTensor
+
+if TYPE_CHECKING:
+    import torch
+
+    Operand = Mapping[str, Any] | torch.nn.Module | float
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Checkpoint(Mapping[str, LazyTensor]):
+    """Names to lazy tensors. Nothing is read or computed until it is saved or asked for.
+
+    Get one from `ws.load`, `ws.merge` or arithmetic; the constructor is not public.
+    """
+
+    tensors: Mapping[str, LazyTensor]
+    config: Json | None = None
+    files: SideFiles = field(default_factory=dict)  # by their place in a saved folder
+    name: str = "a checkpoint"
+    reference: str | None = None  # an absolute path or `id@commit`, until it is changed
+    inputs: frozenset[Path] = frozenset()  # what saving must not replace, besides the weights
+    device: str | None = None  # where `state_dict` puts its tensors
+
+    __array_ufunc__ = None  # so that a NumPy scalar times a checkpoint is left to us
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+
+    def __getitem__(self, name: str) -> LazyTensor:
+        if name not in self.tensors:
+            raise KeyError(f"{self.name} has no tensor {name}.{suggestion(str(name), self)}")
+        return self.tensors[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.tensors
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.tensors)
+
+    def __len__(self) -> int:
+        return len(self.tensors)
+
+    def __repr__(self) -> str:
+        return f"<Checkpoint of {counted(len(self), 'tensor')}: {self.name}>"
+
+    @property
+    def ties(self) -> dict[str, str]:
+        """Each name that shares its tensor with an earlier one, and that earlier name."""
+        first: dict[LazyTensor, str] = {}
+        owners = {name: first.setdefault(tensor, name) for name, tensor in self.tensors.items()}
+        return {name: owner for name, owner in owners.items() if name != owner}
+
+    @property
+    def dtype(self) -> DType | None:
+        """The floating-point type that most of the elements have."""
+        sizes: Counter[DType] = Counter()
+        for tensor in self.tensors.values():
+            if tensor.dtype.is_float:
+                sizes[tensor.dtype] += tensor.size
+        return sizes.most_common(1)[0][0] if sizes else None
+
+    def truthful_config(self) -> Json | None:
+        """A copy of the config that names the type that the tensors have."""
+        config, dtype = copy.deepcopy(self.config), self.dtype
+        if config is not None and dtype in RESULT_TYPES and "quantization_config" not in config:
+            if "model_type" in config and "torch_dtype" not in config:
+                config.setdefault("dtype")
+            for part in config, *(value for value in config.values() if isinstance(value, dict)):
+                if part is config or "model_type" in part:
+                    part.update({key: str(dtype) for key in ("dtype", "torch_dtype") if key in part})
+        return config
+
+    def save(
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        overwrite: bool = False,
+        shard_size: int | str = "5GB",
+        fsync: bool = True,
+        allow_nonfinite: bool = False,
+        progress: Callable[[int, int], None] | None = None,
+    ) -> Path:
+        """Write safetensors and the side files to a folder, which appears whole or not at all.
+
+        `progress` is called with the bytes written so far and in all, from any thread.
+        """
+        from weightsmith.weights.engine import configured
+        from weightsmith.weights.output.writer import write_checkpoint
+
+        out = Path(folder).expanduser()
+        with configured(check_finite=not allow_nonfinite):
+            write_checkpoint(self, out, overwrite, shard_size, fsync, progress)
+        return out
+
+    def load_into(
+        self, model: torch.nn.Module, *, strict: bool = True, allow_nonfinite: bool = False
+    ) -> torch.nn.Module:
+        """Fill a live model's parameters and buffers, keeping their types and devices.
+
+        Names and shapes are checked first. With `strict=False`, unmatched names are left alone.
+        """
+        from weightsmith.weights.engine import configured
+        from weightsmith.weights.filling import fill_model
+
+        with configured(check_finite=not allow_nonfinite):
+            fill_model(self, model, strict)
+        return model
+
+    def state_dict(self) -> dict[str, torch.Tensor]:
+        """Compute every tensor as a new torch tensor. Tied names share one."""
+        return self.compute(lambda tensor: tensor.torch(self.device))
+
+    def compute(self, convert: Callable[[LazyTensor], Any]) -> dict[str, Any]:
+        from weightsmith.weights.output.tensors import each_named
+
+        ties = self.ties
+        stored = {name: tensor for name, tensor in self.tensors.items() if name not in ties}
+        values = dict(zip(stored, each_named(lambda _, x: convert(x), stored), strict=True))
+        return {name: values[ties.get(name, name)] for name in self}
+
+    def with_tensors(self, tensors: Mapping[str, LazyTensor]) -> Checkpoint:
+        return replace(self, tensors=tensors, reference=None)
+
+    def to(self, dtype: object = None, *, device: str | torch.device | None = None) -> Checkpoint:
+        """Round the floating-point tensors to a type, or choose the device of `state_dict`."""
+        return _apply("to", self, dtype, device=device)
+
+    def select(self, *patterns: Pattern, exclude: Pattern | list[Pattern] | None = None) -> Checkpoint:
+        """Keep the tensors whose names match; see `arithmetic.select`."""
+        return _apply("select", self, *patterns, exclude=exclude)
+
+    def rename(self, pattern: Pattern, replacement: str) -> Checkpoint:
+        """Rename the tensors whose names match; see `arithmetic.rename`."""
+        return _apply("rename", self, pattern, replacement)
+
+    def __add__(self, other: Operand) -> Checkpoint:
+        return _apply("add", self, other)
+
+    def __radd__(self, other: Operand) -> Checkpoint:
+        return _apply("add", other, self)
+
+    def __sub__(self, other: Operand) -> Checkpoint:
+        return _apply("subtract", self, other)
+
+    def __rsub__(self, other: Operand) -> Checkpoint:
+        return _apply("subtract", other, self)
+
+    def __mul__(self, other: Operand) -> Checkpoint:
+        return _apply("multiply", self, other)
+
+    def __rmul__(self, other: Operand) -> Checkpoint:
+        return _apply("multiply", other, self)
+
+    def __truediv__(self, other: float) -> Checkpoint:
+        return _apply("divide", self, other)
+
+    def __pow__(self, exponent: float) -> Checkpoint:
+        return _apply("power", self, exponent)
+
+    def __neg__(self) -> Checkpoint:
+        return self * -1
+
+
+def _apply(function: str, *arguments: object, **options: object) -> Checkpoint:
+    from weightsmith.weights import arithmetic
+
+    result: Checkpoint = getattr(arithmetic, function)(*arguments, **options)
+    return result

@@ -1,0 +1,66 @@
+"""Whether tensors are equal, and whether checkpoints fit together."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from weightsmith.errors import Problems, counted, listing
+from weightsmith.weights.checkpoint import Checkpoint
+from weightsmith.weights.dtypes import decode
+from weightsmith.weights.engine import running
+from weightsmith.weights.sweeps import split
+from weightsmith.weights.tensor import LazyTensor
+
+
+def equal(x: LazyTensor, y: LazyTensor) -> bool:
+    """Compare every value, and stop at the first block that differs."""
+    if x.shape != y.shape:
+        return False
+    if x is y or not x.size:
+        return True
+    with running():
+        readers = [(tensor.open(), tensor.dtype) for tensor in (x, y)]
+        for span in split(range(x.size), 1 << 18):
+            blocks = []
+            for read, dtype in readers:
+                read(span.start, block := np.empty(len(span), dtype.storage))
+                blocks.append(block if x.dtype is y.dtype else decode(block, dtype))
+            if not np.array_equal(*blocks):
+                return False
+    return True
+
+
+def matched(checkpoints: Sequence[Checkpoint], shared: bool) -> dict[str, tuple[LazyTensor, ...]]:
+    """Each name's tensor in every checkpoint. With `shared`, names that some lack are left out.
+
+    A name that one checkpoint ties need not be stored by the others: its partner stands in.
+    """
+    ties = {alias: name for checkpoint in checkpoints for alias, name in checkpoint.ties.items()}
+    views = [
+        {**c.tensors, **{alias: c[to] for alias, to in ties.items() if alias not in c and to in c}}
+        for c in checkpoints
+    ]
+    labels = [f"input {number} ({c.name})" for number, c in enumerate(checkpoints, 1)]
+    common = [name for name in views[0] if all(name in view for view in views)]
+    problems = Problems()
+    if not shared or not common:
+        everything = dict.fromkeys(name for view in views for name in view)
+        advice = " To use only the shared names, pass keys='shared'." if common else ""
+        for label, view in zip(labels, views, strict=True):
+            if absent := [name for name in everything if name not in view]:
+                problems.add(
+                    f"{label} lacks {counted(len(absent), 'tensor')}: {listing(absent)}.{advice}"
+                )
+    for label, view in zip(labels[1:], views[1:], strict=True):
+        pairs = [(name, views[0][name], view[name]) for name in common]
+        differences = [
+            f"{name} is {x.dtype} {list(x.shape)} and {y.dtype} {list(y.shape)}"
+            for name, x, y in pairs
+            if x.shape != y.shape or x.dtype.is_float != y.dtype.is_float
+        ]
+        if differences:
+            problems.add(f"{labels[0]} and {label} do not fit: {listing(differences)}.")
+    problems.raise_any()
+    return {name: tuple(view[name] for view in views) for name in common}

@@ -1,0 +1,105 @@
+"""Filling a live model from a checkpoint."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from weightsmith.errors import InputError, Problems, counted, listing
+from weightsmith.weights.checkpoint import Checkpoint
+from weightsmith.weights.comparing import equal
+from weightsmith.weights.dtypes import RESULT_TYPES
+from weightsmith.weights.live import TorchTensor
+from weightsmith.weights.loading import is_module, lazy_tensors
+from weightsmith.weights.naming import match_names
+from weightsmith.weights.output.tensors import each_named
+from weightsmith.weights.steps import rounded
+from weightsmith.weights.tensor import LazyTensor, ancestry
+
+if TYPE_CHECKING:
+    import torch
+
+
+def fill_model(checkpoint: Checkpoint, model: torch.nn.Module, strict: bool) -> None:
+    if not is_module(model):
+        raise InputError(f"load_into needs an nn.Module, not a {type(model).__name__}.")
+    targets = _live_tensors(model)
+    renamed = match_names(checkpoint, targets)
+    offered = {renamed.get(name, name): tensor for name, tensor in checkpoint.items()}
+    unmatched = offered.keys() - targets.keys() and targets.keys() - offered.keys()
+    if unmatched and hasattr(model, "from_pretrained") and strict:
+        offered = _converted(checkpoint, model) or offered
+    sources = _pair(offered, targets, strict, f"{checkpoint.name} and the {type(model).__name__}")
+
+    # A model that is also an input must keep its values until all of the result is known.
+    read = {x.storage for x in ancestry(sources.values()) if isinstance(x, TorchTensor)}
+    postpone = any(targets[name].storage in read for name in sources)
+    lock = threading.Lock()  # without it, every thread would hold a whole tensor on the device
+
+    def fill(name: str, source: LazyTensor) -> torch.Tensor | None:
+        target = targets[name]
+        if source.dtype.is_float and target.dtype in RESULT_TYPES:
+            source = rounded(source, target.dtype)
+        if postpone:
+            return source.torch()
+        if not target.fill_in_place(source):
+            with lock:
+                target.assign(source.torch())
+        return None
+
+    for name, values in zip(sources, each_named(fill, sources), strict=True):
+        if values is not None:
+            targets[name].assign(values)
+
+
+def _live_tensors(model: torch.nn.Module) -> dict[str, TorchTensor]:
+    tensors = lazy_tensors(model.state_dict())
+    return {name: x for name, x in tensors.items() if isinstance(x, TorchTensor)}
+
+
+def _pair(
+    offered: Mapping[str, LazyTensor], targets: Mapping[str, TorchTensor], strict: bool, both: str
+) -> dict[str, LazyTensor]:
+    """The source for each distinct tensor of the model, under one of that tensor's names."""
+    problems = Problems()
+    filled: dict[LazyTensor, str] = {}
+    for name, target in targets.items():
+        if name not in offered:
+            continue
+        source, first = offered[name], filled.setdefault(target, name)
+        if source.shape != target.shape:
+            problems.add(f"{name} is {list(source.shape)} and {list(target.shape)} in {both}.")
+        elif source.dtype.is_float != target.dtype.is_float:
+            problems.add(f"{name} is {source.dtype} and {target.dtype} in {both}.")
+        elif not equal(source, offered[first]):
+            problems.add(
+                f"The model ties {name} to {first}, but they differ in the checkpoint. Build the "
+                "model untied (tie_word_embeddings=False)."
+            )
+    used = {offered[name] for name in filled.values()}
+    absent = [name for name, target in targets.items() if target not in filled]
+    extra = [name for name, x in offered.items() if name not in targets and x not in used]
+    for names, owner in (absent, "model"), (extra, "checkpoint"):
+        if names and (strict or not filled):
+            problems.add(
+                f"Of {both}, only the {owner} has {counted(len(names), 'tensor')}: "
+                f"{listing(names)}.{' Pass strict=False to skip them.' if filled else ''}"
+            )
+    problems.raise_any()
+    return {name: offered[name] for name in filled.values()}
+
+
+def _converted(checkpoint: Checkpoint, model: Any) -> dict[str, LazyTensor] | None:
+    """Have transformers convert a stored layout to its live one, such as fused experts."""
+    if (checkpoint.config or {}).get("model_type") != getattr(model.config, "model_type", ""):
+        return None
+    twin, report = type(model).from_pretrained(
+        None,
+        config=model.config,
+        state_dict=checkpoint.to(device="cpu").state_dict(),
+        dtype=model.dtype,
+        ignore_mismatched_sizes=True,
+        output_loading_info=True,
+    )
+    return None if any(report.values()) else lazy_tensors(twin.state_dict())

@@ -1,0 +1,150 @@
+"""Which files in a folder hold its weights, and reading them as one mapping."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from pathlib import PurePosixPath
+
+from weightsmith.errors import InputError, Problems, listing
+from weightsmith.weights.files import File, Folder
+from weightsmith.weights.formats.safetensors import read_safetensors
+from weightsmith.weights.formats.side_files import read_json, refuse_lfs_pointer
+from weightsmith.weights.tensor import LazyTensor
+
+Tensors = dict[str, LazyTensor]
+
+INDEX = ".index.json"
+_STEMS = (
+    "model.safetensors",
+    "pytorch_model.bin",
+    "diffusion_pytorch_model.safetensors",
+    "open_clip_model.safetensors",
+    "adapter_model.safetensors",
+    "adapter_model.bin",
+)
+# Safetensors wins over a pickle, and an index over a single file.
+_PREFERRED = [name for stem in _STEMS for name in (stem + INDEX, stem)]
+_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
+_TRAINER_STATE = re.compile(r"(training_args|optimizer|scheduler|scaler|rng_state\w*)\.\w+")
+STANDARD_NAME = re.compile(
+    r"(pytorch_|adapter_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
+)
+
+
+def read_weight_file(file: File) -> Tensors:
+    """Read one file of any supported format, which is told by its first bytes."""
+    refuse_lfs_pointer(file)
+    head = file.read(0, 9)
+    if head.startswith(b"GGUF"):
+        raise _gguf(file.label)
+    if head[8:] != b"{" and (
+        head.startswith((b"PK", b"\x80")) or not file.label.lower().endswith(".safetensors")
+    ):
+        from weightsmith.weights.formats.pytorch import read_pytorch
+
+        return read_pytorch(file)
+    tensors, metadata = read_safetensors(file)
+    # A tied name is kept as metadata that points to the stored one, as safetensors itself does.
+    aliases = {alias: tensors[name] for alias, name in metadata.items() if name in tensors}
+    aliases.pop("format", None)
+    return tensors | {alias: tensor for alias, tensor in aliases.items() if alias not in tensors}
+
+
+def read_weights(folder: Folder) -> Tensors:
+    names = [name for name in folder.names if "/" not in name]
+    for name in _PREFERRED:
+        if name in names:
+            return read_entry(folder, name)
+    for suffix in [suffix + INDEX for suffix in _SUFFIXES] + list(_SUFFIXES):
+        found = sorted(
+            name
+            for name in names
+            if name.lower().endswith(suffix)
+            and not _TRAINER_STATE.fullmatch(name)
+            and not name.startswith(".")
+        )
+        if any(re.search(r"-\d+-of-\d+\.", name) for name in found):
+            raise InputError(
+                f"{folder.label} holds shards ({listing(found, 2)}) but no index of them, such as "
+                f"model.safetensors{INDEX}. {_fetch_again(folder)}"
+            )
+        if len(found) > 1:
+            raise InputError(
+                f"{folder.label} holds several checkpoints: {listing(found)}. Name the file to use."
+            )
+        if found:
+            return read_entry(folder, found[0])
+    if any(name.lower().endswith(".gguf") for name in names):
+        raise _gguf(folder.label)
+    advice = _fetch_again(folder) if folder.revision else "Name the folder that holds them."
+    raise InputError(
+        f"{folder.label} holds no weights (no {', '.join(_SUFFIXES)} file). {advice}"
+    )
+
+
+def read_modules(folder: Folder, modules: Iterable[str]) -> Tensors:
+    """The weights in these subfolders, named `subfolder/tensor`."""
+    tensors = {}
+    for module in modules:
+        for name in [f"{module}/{stem}" for stem in _STEMS if f"{module}/{stem}" in folder.names][:1]:
+            tensors |= {f"{module}/{key}": x for key, x in read_entry(folder, name).items()}
+    return tensors
+
+
+def read_entry(folder: Folder, name: str) -> Tensors:
+    """Read a weight file, or the shards that an index lists."""
+    file = folder.file(name)
+    if not name.endswith(INDEX):
+        return read_weight_file(file)
+    places = read_json(file).get("weight_map")
+    if not isinstance(places, dict) or not all(isinstance(shard, str) for shard in places.values()):
+        raise InputError(f"{file.label} lacks a weight_map from tensor names to file names.")
+    listed: dict[str, list[str]] = {}
+    for key, shard in places.items():
+        listed.setdefault(shard, []).append(key)
+    tensors: Tensors = {}
+    problems = Problems()
+    for shard in sorted(listed):
+        with problems.collecting():
+            stored = read_weight_file(_shard(folder, file, shard))
+            if absent := [key for key in listed[shard] if key not in stored]:
+                raise InputError(
+                    f"{file.label} says that {shard} holds {listing(absent, 3)}, but it does not. "
+                    + _fetch_again(folder)
+                )
+            if twice := [key for key in stored if key in tensors]:
+                raise InputError(
+                    f"{shard} and another shard in {file.label} both hold {listing(twice, 3)}. "
+                    + _fetch_again(folder)
+                )
+            tensors |= stored
+    problems.raise_any()
+    return tensors
+
+
+def _shard(folder: Folder, index: File, name: str) -> File:
+    path = PurePosixPath(name.replace("\\", "/"))
+    if path.is_absolute() or ".." in path.parts:
+        raise InputError(
+            f"{index.label} names the shard {name}, which is outside the model's folder. "
+            "Shards must lie beside their index."
+        )
+    if str(path) not in folder.names:
+        raise InputError(
+            f"{index.label} lists the shard {name}, which is missing. {_fetch_again(folder)}"
+        )
+    return folder.file(str(path))
+
+
+def _fetch_again(folder: Folder) -> str:
+    if folder.revision:
+        return "If you are offline, the cache may hold only part of the model: run once online."
+    return "Download or save the model again."
+
+
+def _gguf(label: str) -> InputError:
+    return InputError(
+        f"{label} is in the GGUF format, whose quantised codes cannot be merged. Use the model's "
+        "original safetensors, and convert the result afterwards."
+    )

@@ -1,0 +1,27 @@
+#ifdef __x86_64__
+#include <immintrin.h>
+
+#define LANES 8
+#define TARGET __attribute__((target("avx2,f16c,popcnt")))
+#define NAMED(name) name##_avx2
+#define WIDEN_HALVES(in) _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)(in)))
+#define NARROW_TO_HALVES(out, x)                                                                   \
+    _mm_storeu_si128((__m128i *)(out), _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT))
+
+/* For each set of lanes, their numbers in order, one to a byte. */
+static unsigned long long lanes_in[256];
+
+__attribute__((constructor)) static void list_lanes(void) {
+    for (int set = 0; set < 256; set++)
+        for (int lane = 7; lane >= 0; lane--)
+            if (set >> lane & 1) lanes_in[set] = lanes_in[set] << 8 | lane;
+}
+
+#define APPEND(end, mask, values)                                                                  \
+    int set = _mm256_movemask_ps((__m256)(mask));                                                  \
+    __m256i order = _mm256_cvtepu8_epi32(_mm_cvtsi64_si128(lanes_in[set]));                        \
+    _mm256_storeu_ps(end, _mm256_permutevar8x32_ps(values, order));                                \
+    end += __builtin_popcount(set)
+
+#include "interpreter.h"
+#endif

@@ -1,0 +1,87 @@
+/* Decoding to float32, and rounding back to nearest even. Each says if all values are finite. */
+
+#define LARGER(a, b) ((a) > (b) ? (a) : (b))
+
+KERNEL float from_half(uint32_t half) {
+    uint32_t size = half & 0x7FFF;
+    uint32_t normal = (size << 13) + (size >= 0x7C00 ? 224u << 23 : 112u << 23);
+    uint32_t subnormal = bits_of((float)(int32_t)size * 0x1p-24f);
+    return float_of((size < 0x400 ? subnormal : normal) | (half & 0x8000) << 16);
+}
+
+KERNEL uint16_t to_half(float value) {
+    uint32_t bits = bits_of(value), size = bits & 0x7FFFFFFF;
+    uint32_t normal = (size - (112u << 23) + 0xFFF + (size >> 13 & 1)) >> 13;
+    /* Adding a half leaves exactly the bits of a subnormal, and the processor rounds them. */
+    uint32_t subnormal = bits_of(float_of(size) + 0.5f) - bits_of(0.5f);
+    uint32_t half = size < 113u << 23 ? subnormal : size < 143u << 23 ? normal : 0x7C00;
+    return (uint16_t)((size > 0x7F800000 ? 0x7E00 : half) | (bits >> 16 & 0x8000));
+}
+
+KERNEL uint16_t to_bfloat(float value) {
+    uint32_t bits = bits_of(value);
+    uint32_t rounded = bits + 0x7FFF + (bits >> 16 & 1);
+    return (uint16_t)((value != value ? 0x7FC00000 : rounded) >> 16);
+}
+
+KERNEL float from_byte(uint32_t code, enum format format) {
+    if (format == F8_E5M2) return from_half(code << 8);
+    if (format == F8_E8M0) return code == 255 ? NAN : code ? float_of(code << 23) : 0x1p-127f;
+    /* E4M3 is a half whose exponent has one bit fewer, and so a bias smaller by eight. */
+    float value = from_half((code & 0x80) << 8 | (code & 0x7F) << 7) * 256;
+    return (code & 0x7F) == 0x7F ? NAN : value;
+}
+
+KERNEL int finite_floats(const float *values, int64_t n) {
+    int32_t largest = 0;
+    for (int64_t i = 0; i < n; i++)
+        largest = LARGER(largest, (int32_t)(bits_of(values[i]) & 0x7FFFFFFF));
+    return largest < 0x7F800000;
+}
+
+KERNEL int finite_halves(const uint16_t *values, int64_t n, enum format format) {
+    int16_t largest = 0;
+    for (int64_t i = 0; i < n; i++) largest = LARGER(largest, (int16_t)(values[i] & 0x7FFF));
+    return largest < (format == F16 ? 0x7C00 : 0x7F80);
+}
+
+KERNEL int load(float *restrict out, const void *buffer, int64_t at, int64_t n, enum format format) {
+    if (format == F32) {
+        memcpy(out, (const float *)buffer + at, n * sizeof(float));
+        return finite_floats(out, n);
+    }
+    if (format != F16 && format != BF16) {
+        const uint8_t *restrict codes = (const uint8_t *)buffer + at;
+        for (int64_t i = 0; i < n; i++) out[i] = from_byte(codes[i], format);
+        return finite_floats(out, n);
+    }
+    const uint16_t *restrict in = (const uint16_t *)buffer + at;
+    int64_t i = 0;
+    if (format == BF16) {
+        for (; i < n; i++) out[i] = float_of((uint32_t)in[i] << 16);
+    } else {
+#ifdef WIDEN_HALVES
+        for (; i + LANES <= n; i += LANES) AT(out, i) = WIDEN_HALVES(in + i);
+#endif
+        for (; i < n; i++) out[i] = from_half(in[i]);
+    }
+    return finite_halves(in, n, format);
+}
+
+KERNEL int store(const float *restrict in, void *buffer, int64_t at, int64_t n, enum format format) {
+    if (format == F32) {
+        memcpy((float *)buffer + at, in, n * sizeof(float));
+        return finite_floats(in, n);
+    }
+    uint16_t *restrict out = (uint16_t *)buffer + at;
+    int64_t i = 0;
+    if (format == BF16) {
+        for (; i < n; i++) out[i] = to_bfloat(in[i]);
+    } else {
+#ifdef NARROW_TO_HALVES
+        for (; i + LANES <= n; i += LANES) NARROW_TO_HALVES(out + i, AT(in, i));
+#endif
+        for (; i < n; i++) out[i] = to_half(in[i]);
+    }
+    return finite_halves(out, n, format);
+}

@@ -1,0 +1,39 @@
+/* The encoding of a program. kernels/program.py describes each operation. */
+#ifndef WEIGHTSMITH_PROGRAM_H
+#define WEIGHTSMITH_PROGRAM_H
+
+#include <math.h>
+#include <stdint.h>
+#include <string.h>
+
+enum op {
+    LOAD, ROUND, CONSTANT, WEIGHTED_SUM, PRODUCT, QUOTIENT, POWER, ABSOLUTE, CLAMP, CHOOSE, DRAW,
+    RANKED_DRAW, VOTE, STORE, SUM_ABSOLUTE, DOT, ROW_DOT, COLUMN_DOT, ROW_DIVERGENCE, TALLY,
+};
+enum format { F32, F16, BF16, F8_E4M3, F8_E5M2, F8_E8M0 };
+enum place { ABOVE, AT_HIGH, BETWEEN, AT_LOW, TOTALS_PER_BUFFER };
+
+typedef struct {
+    int32_t op, target, arity;
+    int32_t first_operand, first_number; /* indices into the program's two tables */
+} instruction;
+
+typedef struct {
+    const instruction *instructions;
+    const int32_t *operands;
+    const double *numbers;
+    const float *rounded_numbers; /* the same table in single precision */
+    void *const *buffers;
+    double *totals;
+    float *registers; /* aligned to 64 bytes, with one spare after the last */
+    int64_t length, spare, register_stride, tile, row, check_finite;
+} program;
+
+typedef int64_t run_function(const program *, int64_t start, int64_t count);
+typedef void multiply_function(const float *left, const float *right, float *out, int64_t rows,
+                               int64_t rank, int64_t columns);
+
+run_function run_portable, run_avx2, run_avx512;
+multiply_function multiply_portable, multiply_avx2, multiply_avx512;
+
+#endif

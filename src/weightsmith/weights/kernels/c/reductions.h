@@ -1,0 +1,105 @@
+/* Steps that summarise a tile. */
+
+/* Sums run in double precision over the same 32 strands on every processor, so that the result
+   does not depend on the vector width. */
+#define STRANDS 32
+#define SUM(total, i, n, term)                                                                     \
+    do {                                                                                           \
+        double strands[STRANDS] = {0};                                                             \
+        int64_t done = 0;                                                                          \
+        for (; done + STRANDS <= (n); done += STRANDS)                                             \
+            for (int64_t i = done; i < done + STRANDS; i++) strands[i - done] += (term);           \
+        for (int strand = 0; strand < 8; strand++)                                                 \
+            strands[strand] += strands[strand + 8] + (strands[strand + 16] + strands[strand + 24]); \
+        for (int64_t i = done; i < (n); i++) strands[0] += (term);                                 \
+        (total) += ((strands[0] + strands[4]) + (strands[1] + strands[5])) +                       \
+                   ((strands[2] + strands[6]) + (strands[3] + strands[7]));                        \
+    } while (0)
+
+KERNEL double sum_absolute(const float *x, int64_t n) {
+    double total = 0;
+    SUM(total, i, n, (double)fabsf(x[i]));
+    return total;
+}
+
+KERNEL double dot(const float *x, const float *y, int64_t n) {
+    double total = 0;
+    SUM(total, i, n, (double)x[i] * y[i]);
+    return total;
+}
+
+/* e^x for x <= 0, to about one unit in the last place. The C library's does not vectorise. */
+KERNEL double exponential(double x) {
+    x = x < -700 ? -700 : x;
+    double shifted = x * 0x1.71547652B82FEp0 + 0x1.8p52, twos = shifted - 0x1.8p52;
+    double rest = x - twos * 0x1.62E42FEEp-1 - twos * 0x1.A39EF35793C76p-33;
+    static const double factorials[] = {1, 1, 2, 6, 24, 120, 720, 5040, 40320, 362880, 3628800, 39916800};
+    double series = 1 / 479001600.0, scale;
+    _Pragma("GCC unroll 12") for (int k = 11; k >= 0; k--) series = series * rest + 1 / factorials[k];
+    uint64_t bits;
+    memcpy(&bits, &shifted, sizeof bits);
+    bits = (bits + 1023) << 52;
+    memcpy(&scale, &bits, sizeof scale);
+    return series * scale;
+}
+
+KERNEL float largest(const float *x, int64_t n) {
+    floats tops = all(x[0]);
+    int64_t i = 0;
+    for (; i + LANES <= n; i += LANES) {
+        floats next = *(const loose_floats *)(x + i);
+        tops = pick(next > tops, next, tops);
+    }
+    float top = x[0];
+    for (int lane = 0; lane < LANES; lane++) top = LARGER(top, tops[lane]);
+    for (; i < n; i++) top = LARGER(top, x[i]);
+    return top;
+}
+
+/* Between a model and its fine-tune this is a tiny difference of large terms, hence the doubles. */
+KERNEL double divergence(const float *x, const float *y, int64_t n) {
+    double x_top = largest(x, n), y_top = largest(y, n), x_mass = 0, y_mass = 0, gap = 0;
+    enum { BATCH = 512 };
+    for (int64_t first = 0; first < n; first += BATCH, x += BATCH, y += BATCH) {
+        int64_t count = n - first < BATCH ? n - first : BATCH;
+        double p[BATCH], q[BATCH];
+        for (int64_t i = 0; i < count; i++) {
+            p[i] = exponential(x[i] - x_top);
+            q[i] = exponential(y[i] - y_top);
+        }
+        SUM(x_mass, i, count, p[i]);
+        SUM(y_mass, i, count, q[i]);
+        SUM(gap, i, count, p[i] * ((x[i] - x_top) - (y[i] - y_top)));
+    }
+    return gap / x_mass - log(x_mass / y_mass);
+}
+
+/* Writes up to a vector past the last value kept; the buffer has room for that. */
+KERNEL float *append(float *end, ints mask, floats values) {
+#ifdef APPEND
+    APPEND(end, mask, values);
+#else
+    for (int lane = 0; lane < LANES; lane++) {
+        *end = values[lane];
+        end -= mask[lane];
+    }
+#endif
+    return end;
+}
+
+KERNEL void tally(float *x, float low, float high, float *between, double *totals, int64_t n) {
+    for (int64_t i = n; i % LANES; i++) x[i] = NAN; /* the padding then fails every comparison */
+    float *first = between + (int64_t)totals[BETWEEN], *end = first;
+    ints above = {0}, from_high = {0}, from_low = {0};
+    EACH_VECTOR(i, n) {
+        floats size = magnitude(AT(x, i));
+        above -= size > high;
+        from_high -= size >= high;
+        from_low -= size >= low;
+        end = append(end, (size > low) & (size < high), size);
+    }
+    totals[ABOVE] += sum_lanes(above);
+    totals[AT_HIGH] += sum_lanes(from_high - above);
+    totals[BETWEEN] += end - first;
+    totals[AT_LOW] += sum_lanes(from_low - from_high) - (end - first);
+}

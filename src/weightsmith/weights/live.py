@@ -1,0 +1,116 @@
+"""The bridge to torch. It is imported only once someone passes or asks for a torch object."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+
+from weightsmith.errors import InputError, WeightsmithError
+from weightsmith.weights.arrays import ArrayTensor, SparseTensor, boxes
+from weightsmith.weights.checkpoint import Checkpoint
+from weightsmith.weights.dtypes import Array, DType, parse_dtype
+from weightsmith.weights.formats.side_files import write_json
+from weightsmith.weights.loading import lazy_tensors
+from weightsmith.weights.sweeps import materialize
+from weightsmith.weights.tensor import LazyTensor, Reader
+
+try:
+    import torch
+except ModuleNotFoundError as error:
+    raise WeightsmithError("This needs PyTorch. Run: pip install torch") from error
+
+_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class TorchTensor(LazyTensor):
+    """A view of a live tensor on any device, dense or sparse."""
+
+    def __init__(self, tensor: torch.Tensor, name: str) -> None:
+        if tensor.is_meta:
+            raise InputError("It is on the meta device, so it has no values. Load the model first.")
+        super().__init__(tuple(tensor.shape), parse_dtype(tensor.dtype))
+        self.live = tensor.detach()
+        self._name = name
+        dense = tensor.layout == torch.strided
+        self.storage: Hashable = tensor.untyped_storage().data_ptr() if dense else id(tensor)
+        view = (tensor.storage_offset(), tensor.stride()) if dense else None
+        self.place = tensor.device, self.storage, view, self.shape, self.dtype
+
+    @property
+    def origin(self) -> str:
+        return self._name
+
+    def open(self) -> Reader:
+        if self.live.layout != torch.strided:
+            return self._sparse().open()
+        if self.live.device.type == "cpu":
+            return ArrayTensor(_stored(self.live, self.dtype), self.dtype).open()
+
+        def read(start: int, out: Array) -> None:
+            for box in boxes(self.shape, start, start + len(out)):
+                part = _stored(self.live[box].cpu(), self.dtype).reshape(-1)
+                out[: len(part)], out = part, out[len(part) :]
+
+        return read
+
+    def fill_in_place(self, source: LazyTensor) -> bool:
+        """Compute straight into the live memory, if it is laid out for that."""
+        live = self.live
+        plain = live.layout == torch.strided and live.device.type == "cpu" and live.is_contiguous()
+        if plain and source.dtype is self.dtype and self.size:
+            materialize(source, _stored(live.view(-1), self.dtype))
+            torch.autograd.graph.increment_version(live)
+            return True
+        return False
+
+    def assign(self, values: torch.Tensor) -> None:
+        if self.live.layout != torch.strided:
+            raise InputError("The model holds it as a sparse tensor, which cannot be filled.")
+        with torch.inference_mode(self.live.is_inference()):
+            self.live.copy_(values)
+
+    def _sparse(self) -> LazyTensor:
+        entries = self.live.cpu().to_sparse_coo().coalesce()
+        outer = self.shape[: entries.sparse_dim()]
+        inner = self.size // int(np.prod(outer))
+        firsts = np.ravel_multi_index(tuple(entries.indices().numpy()), outer) * inner
+        positions = np.add.outer(firsts, np.arange(inner)).reshape(-1)
+        stored = _stored(entries.values(), self.dtype).reshape(-1)
+        return SparseTensor(self.shape, self.dtype, positions, stored, self._name)
+
+
+def _stored(tensor: torch.Tensor, dtype: DType) -> Array:
+    """A CPU tensor's memory as an array of the storage type."""
+    return np.asarray(tensor.resolve_neg().view(_BITS[dtype.itemsize]).numpy().view(dtype.storage))
+
+
+def torch_dtype(dtype: DType) -> torch.dtype:
+    return getattr(torch, dtype.name)
+
+
+def to_torch(tensor: LazyTensor, device: str | torch.device | None = None) -> torch.Tensor:
+    result = torch.empty(tensor.size, dtype=torch_dtype(tensor.dtype), device="cpu")
+    if tensor.size:
+        materialize(tensor, _stored(result, tensor.dtype))
+    return result.reshape(tensor.shape).to(device or "cpu")
+
+
+def load_module(module: torch.nn.Module) -> Checkpoint:
+    """A live model's state, with its config and generation settings if it is from transformers."""
+    config, files = _settings(getattr(module, "config", None)), {}
+    if config is not None:
+        classes = (kind for kind in type(module).__mro__ if hasattr(kind, "config_class"))
+        config["architectures"] = [kind.__name__ for kind in classes][:1] or config.get(
+            "architectures"
+        )
+    if generation := _settings(getattr(module, "generation_config", None)):
+        files["generation_config.json"] = write_json(generation)
+    name = f"a live {type(module).__name__}"
+    return Checkpoint(lazy_tensors(module.state_dict()), config, files, name)
+
+
+def _settings(config: Any) -> Any:
+    return json.loads(config.to_json_string()) if hasattr(config, "to_json_string") else None

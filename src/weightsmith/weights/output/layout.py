@@ -1,0 +1,114 @@
+"""Which files a saved checkpoint consists of, and where each tensor lies in them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from weightsmith.errors import InputError
+from weightsmith.weights.checkpoint import Checkpoint
+from weightsmith.weights.files import File, LocalFolder
+from weightsmith.weights.formats.safetensors import lay_out
+from weightsmith.weights.formats.side_files import (
+    CONFIG,
+    find_side_files,
+    module_folders,
+    read_config,
+    write_json,
+)
+from weightsmith.weights.formats.weight_files import INDEX, STANDARD_NAME
+from weightsmith.weights.tensor import LazyTensor
+
+WEIGHTS = "model.safetensors"
+MODEL_CARD = "README.md"
+RECIPE = "recipe.yml"
+_ALSO_OF_A_MODEL = {CONFIG, MODEL_CARD, RECIPE, "mergekit_config.yml", "adapter_config.json"}
+
+
+@dataclass(frozen=True)
+class Place:
+    tensor: LazyTensor
+    file: str
+    offset: int
+
+
+class Layout:
+    """`files` holds side files and the headers of weight files; `places`, what follows those."""
+
+    def __init__(self, checkpoint: Checkpoint, shard_size: int) -> None:
+        self.files: dict[str, File | bytes] = dict(checkpoint.files)
+        self.places: dict[str, Place] = {}
+        if (config := checkpoint.truthful_config()) is not None:
+            self.files[CONFIG] = write_json(config)
+        modules = module_folders(checkpoint.files)
+        by_folder: dict[str, dict[str, LazyTensor]] = {"": {}}
+        for name, tensor in checkpoint.items():
+            module, slash, _ = name.partition("/")
+            prefix = module + slash if slash and module in modules else ""
+            by_folder.setdefault(prefix, {})[name.removeprefix(prefix)] = tensor
+        for prefix, tensors in by_folder.items():
+            # Adapters and the parts of a sentence-transformers model are read as one file.
+            is_adapter = "adapter_config.json" in self.files and config is None
+            whole = is_adapter or bool(prefix)
+            stem = f"adapter_{WEIGHTS}" if is_adapter else WEIGHTS
+            self._add(Checkpoint(tensors), prefix, stem, 1 << 62 if whole else shard_size)
+        self.tensor_bytes = sum(place.tensor.nbytes for place in self.places.values())
+        sizes = (len(file) if isinstance(file, bytes) else file.size for file in self.files.values())
+        self.size = self.tensor_bytes + sum(sizes)
+
+    def _add(self, checkpoint: Checkpoint, prefix: str, stem: str, shard_size: int) -> None:
+        ties = checkpoint.ties
+        shards = list(_shards({n: x for n, x in checkpoint.items() if n not in ties}, shard_size))
+        weight_map = {}
+        for number, tensors in enumerate(shards, 1):
+            numbered = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
+            file = prefix + (numbered if len(shards) > 1 else stem)
+            aliases = {alias: name for alias, name in ties.items() if name in tensors}
+            self.files[file], offsets = lay_out(tensors, aliases | {"format": "pt"})
+            for name, offset in offsets.items():
+                self.places[prefix + name] = Place(tensors[name], file, offset)
+                weight_map[name] = file
+        if len(shards) > 1:
+            size = sum(tensor.nbytes for shard in shards for tensor in shard.values())
+            index = {"metadata": {"total_size": size}, "weight_map": weight_map}
+            self.files[stem + INDEX] = write_json(index)
+
+
+def _shards(tensors: Mapping[str, LazyTensor], limit: int) -> Iterator[dict[str, LazyTensor]]:
+    shard: dict[str, LazyTensor] = {}
+    size = 0
+    for name, tensor in tensors.items():
+        if shard and size + tensor.nbytes > limit:
+            yield shard
+            shard, size = {}, 0
+        shard[name] = tensor
+        size += tensor.nbytes
+    yield shard
+
+
+def foreign_entries(path: Path) -> list[str]:
+    """What a folder holds that is no part of a saved model: everything, if it has no weights."""
+    folder, entries = LocalFolder(path), sorted(os.listdir(path))
+    if not any(map(STANDARD_NAME.fullmatch, entries)):
+        return entries
+    config, known = None, {*_ALSO_OF_A_MODEL, ".DS_Store"}
+    with suppress(InputError):  # a damaged model may be replaced too
+        config = read_config(folder)
+    with suppress(InputError):
+        known.update(find_side_files(folder, config))
+    subfolders = {name.partition("/")[0] for name in known if "/" in name}
+    names = []
+    for entry in entries:
+        if entry in subfolders and not (path / entry).is_symlink():
+            names += [f"{entry}/{name}" for name in sorted(os.listdir(path / entry))]
+        else:
+            names.append(entry)
+    return [
+        name
+        for name in names
+        if (path / name).is_dir()
+        or not (name in known or STANDARD_NAME.fullmatch(name.rpartition("/")[2]))
+    ]

@@ -1,0 +1,22 @@
+"""Working through all the tensors of a checkpoint."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+
+from weightsmith.errors import InputError
+from weightsmith.weights.engine import running
+from weightsmith.weights.workers import Item, Result
+
+
+def each_named(function: Callable[[str, Item], Result], items: Mapping[str, Item]) -> list[Result]:
+    """Call the function for each tensor, side by side. An error names its tensor."""
+
+    def call(name: str) -> Result:
+        try:
+            return function(name, items[name])
+        except InputError as error:
+            raise type(error)(f"Cannot compute {name}: {error}") from error
+
+    with running() as engine:
+        return engine.each_tensor(call, list(items))

@@ -1,0 +1,66 @@
+"""Giving results back as plain dicts of torch tensors or NumPy arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from weightsmith.errors import InputError
+from weightsmith.weights.checkpoint import Checkpoint
+from weightsmith.weights.dtypes import DType
+from weightsmith.weights.engine import configured
+from weightsmith.weights.loading import is_module, is_torch_tensor, lazy_tensors
+from weightsmith.weights.tensor import LazyTensor
+
+
+def is_plain(model: object) -> bool:
+    """Whether it holds its values in memory already."""
+    if isinstance(model, Mapping):
+        lazy = any(isinstance(value, LazyTensor) for value in model.values())
+        return not lazy and not isinstance(model, Checkpoint)
+    return is_module(model)
+
+
+def plain_values(model: Any) -> Mapping[str, Any]:
+    values: Mapping[str, Any] = model.state_dict() if is_module(model) else model
+    return values
+
+
+def deliver(result: Checkpoint, like: Any, device: Any) -> dict[str, Any]:
+    """Compute a result as the kind of values that `like` holds. NaNs spread, as they do in torch."""
+    values = plain_values(like)
+    first = next(iter(values.values()), None)
+    models = {tensor: values.get(name, first) for name, tensor in result.items()}
+
+    def compute(tensor: LazyTensor) -> Any:
+        if is_torch_tensor(models[tensor]):
+            return tensor.torch(models[tensor].device if device is None else device)
+        return tensor.numpy() if device is None else tensor.torch(device)
+
+    with configured(check_finite=False):
+        return result.compute(compute)
+
+
+def convert(values: Any, dtype: DType | None, device: Any, in_place: bool) -> Any:
+    """Move or round each entry with its own library, keeping layouts and ties."""
+    ties = Checkpoint(lazy_tensors(values)).ties
+    result = values if in_place else {}
+    for name in list(values):
+        if name in ties:
+            result[name] = result[ties[name]]
+        elif is_torch_tensor(values[name]):
+            from weightsmith.weights.live import torch_dtype
+
+            value = values[name].detach()
+            target = torch_dtype(dtype) if dtype and value.is_floating_point() else None
+            result[name] = value.to(device=device, dtype=target, copy=not in_place)
+        elif device is not None or dtype is DType.bfloat16:
+            raise InputError(
+                f"{name} is a NumPy array, which has no device and no bfloat16. "
+                "Use ws.load(arrays).to(...).state_dict() to get torch tensors."
+            )
+        else:
+            value = values[name]
+            storage = dtype.storage if dtype and value.dtype.kind == "f" else value.dtype
+            result[name] = value.astype(storage, copy=not in_place)
+    return result

@@ -1,0 +1,190 @@
+"""The exact k-th largest magnitude of a tensor of any size, without sorting it.
+
+A small sample suggests a narrow window of values. One sweep counts what lies above and at its
+ends, and keeps the few values between them, among which the answer is then found. If the sample
+misled, or too many values lie between, the window is moved or narrowed and the sweep repeated.
+"""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from weightsmith.weights.dtypes import Array, DType, promote
+from weightsmith.weights.engine import running
+from weightsmith.weights.expressions import Sink, store
+from weightsmith.weights.kernels.program import Op, Place
+from weightsmith.weights.steps import Tensors, where_larger
+from weightsmith.weights.sweeps import Sweep
+from weightsmith.weights.tensor import LazyTensor
+
+SMALL = 1 << 17  # up to here, sampling costs more than keeping every value
+RUN = 1024  # adjacent elements in one read of the sample
+SIGMAS = 4
+
+
+class Cut(NamedTuple):
+    """Selects magnitudes above `size`, and those equal to it at positions before `end`."""
+
+    size: float
+    end: float
+
+    def choose(
+        self, score: LazyTensor, then: LazyTensor | float, otherwise: LazyTensor | float = 0
+    ) -> LazyTensor:
+        return where_larger(score, self.size, then, otherwise, equal_before=self.end)
+
+    def from_position(self, start: int) -> Cut:
+        """The same cut, for the part of the tensor that begins at `start`."""
+        return Cut(self.size, self.end - start)
+
+
+def find_cuts(scores: Tensors, counts: Sequence[int]) -> list[Cut]:
+    """For each tensor, the cut that selects exactly its `count` largest magnitudes.
+
+    Among equals the earliest wins, but for zeros, which are all left out. The tensors have one
+    size, and share their sweeps.
+    """
+    size = scores[0].size
+    with running() as engine:
+        capacity = max(engine.share // (8 * (len(scores) + 1)), 4096)
+        searches = [_Search(x, count, capacity) for x, count in zip(scores, counts, strict=True)]
+        pending = [search for search in searches if search.cut is None]
+        if pending and size > SMALL:
+            samples = sample([search.score for search in pending], min(size // 128, capacity))
+            for search, runs in zip(pending, samples, strict=True):
+                search.narrow(np.abs(runs), search.count / size)
+        while pending:
+            _tally(pending)
+            pending = [search for search in pending if not search.conclude()]
+    return [search.cut for search in searches if search.cut is not None]
+
+
+def sample(xs: Tensors, count: int) -> list[Array]:
+    """About `count` elements of each tensor, as rows of adjacent ones from all over it."""
+    real = promote([DType.float32, *(x.dtype for x in xs)])
+    sweep = Sweep([store(x, real) for x in xs])
+    row = sweep.program.row
+    length = min(-(-RUN // row) * row, sweep.size)
+    slots = sweep.size // length
+    runs = min(max(count // length, 32 if length < 8 * RUN else 2), 512, slots)
+    # Golden-ratio offsets keep the runs from lining up with a column.
+    offsets = (np.arange(runs) + np.arange(runs) * 0.6180339887 % 1) * (slots / runs)
+    starts = (offsets.astype(np.int64) * length).tolist()
+    samples = np.empty((len(xs), runs * length), real.storage)
+    filled = 0
+    for block in sweep.scattered([range(start, start + length) for start in starts]):
+        for values, buffer in zip(samples, block.buffers, strict=False):
+            values[filled : filled + block.size] = buffer[: block.size]
+        filled += block.size
+    return list(samples.reshape(len(xs), runs, length))
+
+
+class _Seen(NamedTuple):
+    span: range
+    counts: list[float]  # by `Place`
+    between: Array
+
+
+class _Search:
+    def __init__(self, score: LazyTensor, count: int, capacity: int) -> None:
+        self.score = score
+        self.count = count
+        self.cut = None if 0 < count <= score.size else Cut(math.inf if count <= 0 else 0, 0)
+        self.bounds = self.window = (0.0, math.inf)  # the answer is known to be within the bounds
+        self._capacity = capacity
+        self._lock = threading.Lock()
+        self._forget()
+
+    def _forget(self) -> None:
+        self._seen: list[_Seen] = []
+        self._kept = 0
+        self._stride = 1  # more, once there is room for only a sample of the values between
+
+    def narrow(self, runs: Array, share: float) -> None:
+        """Set the window around the value that `share` of these magnitudes exceed."""
+        ordered = np.sort(runs, axis=None)
+        centre = min(int((1 - share) * len(ordered)), len(ordered) - 1)
+        # Neighbours are alike, so the error is judged from how much the runs disagree.
+        spread = (runs > ordered[centre]).mean(axis=1).std() / math.sqrt(len(runs))
+        error = max(spread * len(ordered), math.sqrt(len(ordered) * share * (1 - share)))
+        margin = min(int(SIGMAS * error) + 4, len(ordered) // 4)
+        low, high = centre - margin, centre + margin
+        self.window = (
+            float(ordered[low]) if low >= 0 else self.bounds[0],
+            float(ordered[high]) if high < len(ordered) else self.bounds[1],
+        )
+
+    def record(self, span: range, counts: list[float], between: Array) -> None:
+        with self._lock:
+            self._seen.append(_Seen(span, counts, between[:: self._stride].copy()))
+            self._kept += len(self._seen[-1].between)
+            if self._kept > self._capacity and self._kept > 4 * len(self._seen):
+                self._stride *= 2
+                for index, seen in enumerate(self._seen):
+                    self._seen[index] = seen._replace(between=seen.between[::2].copy())
+                self._kept = sum(len(seen.between) for seen in self._seen)
+
+    def conclude(self) -> bool:
+        """After a sweep, set the cut and return true, or choose the next window."""
+        seen, complete = sorted(self._seen, key=lambda seen: seen.span.start), self._stride == 1
+        self._forget()
+        counts = np.array([block.counts for block in seen], np.int64)
+        reached = [0, *np.cumsum(counts.sum(axis=0)).tolist()]
+        place = sum(self.count > total for total in reached[1:])
+        low, high = self.window
+        wanted = self.count - reached[place]
+        if place == Place.ABOVE:
+            self.bounds = self.window = (high, self.bounds[1])
+        elif place == len(Place):
+            self.bounds = self.window = (self.bounds[0], low)
+        elif place != Place.BETWEEN:
+            size = high if place == Place.AT_HIGH else low
+            self.cut = self._break_ties(size, wanted, counts[:, place], seen)
+        elif complete:
+            values = np.concatenate([block.between for block in seen])
+            values.partition(len(values) - wanted)
+            size = float(values[-wanted])
+            wanted -= int(np.count_nonzero(values[-wanted:] > size))
+            equal = np.array([np.count_nonzero(block.between == size) for block in seen])
+            self.cut = self._break_ties(size, wanted, equal, seen)
+        else:
+            self.bounds = self.window
+            values = np.concatenate([block.between for block in seen])
+            self.narrow(values[None], wanted / counts[:, place].sum())
+        return self.cut is not None
+
+    def _break_ties(self, size: float, wanted: int, equal: Array, seen: Sequence[_Seen]) -> Cut:
+        """Find where the `wanted`-th magnitude equal to `size` lies, by reading its block again."""
+        so_far = np.cumsum(equal)
+        if size == 0:
+            return Cut(0, 0)
+        index = int(np.searchsorted(so_far, wanted))
+        if so_far[index] == wanted:
+            return Cut(size, seen[index].span.stop)
+        sweep = Sweep([store(self.score, promote([self.score.dtype, DType.float32]))])
+        positions = [
+            block.start + np.flatnonzero(np.abs(block.buffers[0][: block.size]) == size)
+            for block in sweep.blocks(seen[index].span)
+        ]
+        return Cut(size, int(np.concatenate(positions)[wanted - so_far[index] - 1]) + 1)
+
+
+def _tally(searches: Sequence[_Search]) -> None:
+    sweep = Sweep([Sink(Op.TALLY, (search.score,), search.window) for search in searches])
+
+    def tally_piece(piece: range) -> None:
+        for block in sweep.blocks(piece):
+            span = range(block.start, block.start + block.size)
+            for search, counts, buffer in zip(
+                searches, block.totals.tolist(), block.buffers, strict=False
+            ):
+                search.record(span, counts, buffer[: int(counts[Place.BETWEEN])])
+            block.totals[:] = 0
+
+    with running() as engine:
+        engine.workers.map(tally_piece, sweep.pieces)

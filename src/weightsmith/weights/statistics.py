@@ -1,0 +1,97 @@
+"""Reductions. Each call is one sweep, made at once and shared by all the tensors given."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from weightsmith.weights.dtypes import Array
+from weightsmith.weights.engine import running
+from weightsmith.weights.expressions import Sink
+from weightsmith.weights.kernels.program import Op
+from weightsmith.weights.steps import Tensors
+from weightsmith.weights.sweeps import Block, Sweep
+from weightsmith.weights.tensor import LazyTensor
+
+
+def _totals(sinks: Sequence[Sink]) -> Array:
+    if not sinks[0].operands[0].size:
+        return np.zeros(len(sinks))
+    with running() as engine:
+        sweep = Sweep(sinks)
+
+        def sum_piece(piece: range) -> Array:
+            *_, last = sweep.blocks(piece)
+            return last.totals[:, 0]
+
+        return np.asarray(sum(engine.workers.map(sum_piece, sweep.pieces)))
+
+
+def absolute_sums(xs: Tensors) -> Array:
+    return _totals([Sink(Op.SUM_ABSOLUTE, (x,)) for x in xs])
+
+
+def dots(pairs: Sequence[tuple[LazyTensor, LazyTensor]]) -> Array:
+    return _totals([Sink(Op.DOT, pair) for pair in pairs])
+
+
+def count_nonzero(x: LazyTensor) -> int:
+    return int(_totals([Sink(Op.TALLY, (x,), (0, 0))])[0])
+
+
+def gram(xs: Tensors) -> Array:
+    """The dot product of every pair, as a matrix."""
+    return _symmetric(_totals(_pairs(Op.DOT, xs)), len(xs))
+
+
+def row_grams(xs: Tensors, summarize: Callable[[Array], Array], row: int | None = None) -> Array:
+    """`summarize` the Gram matrices of each row, given a stack at a time to keep memory small."""
+
+    def summary(values: Array) -> Array:
+        return summarize(_symmetric(values, len(xs)))
+
+    return _by_row(_pairs(Op.ROW_DOT, xs), row or xs[0].shape[-1], summary)
+
+
+def column_grams(xs: Tensors) -> Array:
+    """The Gram matrices along axis 0: one for each position in the other axes."""
+    columns = xs[0].size // xs[0].shape[0]
+    with running() as engine:
+        engine.require(16 * columns * len(xs) ** 2, f"Measuring {columns:,} columns")
+        sinks = _pairs(Op.COLUMN_DOT, xs)
+        sweep = Sweep(sinks, columns)
+        for block in sweep.blocks(range(sweep.size)):
+            if block.start + block.size == sweep.size:
+                sums = np.stack(block.buffers[: len(sinks)], axis=-1)
+    return _symmetric(sums, len(xs))
+
+
+def row_divergences(x: LazyTensor, y: LazyTensor) -> Array:
+    """The Kullback-Leibler divergence of softmax(x) from softmax(y) along the last axis."""
+    sink = Sink(Op.ROW_DIVERGENCE, (x, y))
+    return _by_row([sink], x.shape[-1] if x.shape else 1, lambda values: values[:, 0])
+
+
+def _by_row(sinks: Sequence[Sink], row: int, summarize: Callable[[Array], Array]) -> Array:
+    with running() as engine:
+        rows = sinks[0].operands[0].size // row
+        engine.require(24 * rows, f"Measuring {rows:,} rows")
+        sweep = Sweep(sinks, row)
+
+        def summary(block: Block) -> Array:
+            columns = [buffer[: block.size // row] for buffer in block.buffers[: len(sinks)]]
+            return summarize(np.stack(columns, axis=-1))
+
+        pieces = engine.workers.map(lambda span: [*map(summary, sweep.blocks(span))], sweep.pieces)
+    return np.concatenate([part for piece in pieces for part in piece])
+
+
+def _pairs(op: Op, xs: Tensors) -> list[Sink]:
+    return [Sink(op, (y, x)) for i, x in enumerate(xs) for y in xs[: i + 1]]
+
+
+def _symmetric(triangles: Array, count: int) -> Array:
+    indices = np.arange(count)
+    high, low = np.maximum.outer(indices, indices), np.minimum.outer(indices, indices)
+    return np.asarray(triangles[..., high * (high + 1) // 2 + low])

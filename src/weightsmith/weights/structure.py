@@ -1,0 +1,119 @@
+"""Tensors that rearrange others. They only work out offsets."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from weightsmith.weights.arrays import boxes
+from weightsmith.weights.dtypes import Array, DType
+from weightsmith.weights.tensor import LazyTensor, Reader, Shape
+
+
+class View(LazyTensor):
+    """The elements from position `start` on, in any shape. It is not tied to what it shows."""
+
+    def __init__(self, whole: LazyTensor, shape: Shape, start: int = 0) -> None:
+        super().__init__(shape, whole.dtype, [whole])
+        self._start = start
+
+    @property
+    def origin(self) -> str:
+        return self.inputs[0].origin
+
+    def open(self) -> Reader:
+        read = self.inputs[0].open()
+        return lambda start, out: read(self._start + start, out)
+
+
+class Concatenated(LazyTensor):
+    """The elements of tensors of one type, end to end."""
+
+    def __init__(self, parts: Sequence[LazyTensor]) -> None:
+        self.starts = [0, *itertools.accumulate(part.size for part in parts)]
+        super().__init__((self.starts[-1],), parts[0].dtype, parts)
+
+    @property
+    def origin(self) -> str:
+        return f"{self.inputs[0].origin}, or a tensor joined to it,"
+
+    def open(self) -> Reader:
+        readers = {index: part.open() for index, part in enumerate(self.inputs) if part.size}
+
+        def read(start: int, out: Array) -> None:
+            while len(out):
+                index = bisect.bisect_right(self.starts, start) - 1
+                count = min(len(out), self.starts[index + 1] - start)
+                readers[index](start - self.starts[index], out[:count])
+                start, out = start + count, out[count:]
+
+        return read
+
+
+class GatheredRows(LazyTensor):
+    """Rows of `table` by number. A row has the shape `row_shape`, whatever the table's own."""
+
+    def __init__(self, table: LazyTensor, rows: Array, row_shape: Shape) -> None:
+        super().__init__((len(rows), *row_shape), table.dtype, [table])
+        self._rows = rows
+
+    @property
+    def origin(self) -> str:
+        return self.inputs[0].origin
+
+    def open(self) -> Reader:
+        read_table, width = self.inputs[0].open(), math.prod(self.shape[1:])
+        run_ends = [*(np.flatnonzero(np.diff(self._rows) != 1) + 1).tolist(), len(self._rows)]
+
+        def read(start: int, out: Array) -> None:
+            while len(out):
+                row, column = divmod(start, width)
+                count = min(len(out), run_ends[bisect.bisect_right(run_ends, row)] * width - start)
+                read_table(int(self._rows[row]) * width + column, out[:count])
+                start, out = start + count, out[count:]
+
+        return read
+
+
+class Broadcast(LazyTensor):
+    """A small grid of values, each repeated over its cell of a tensor that is seen as a matrix."""
+
+    def __init__(self, grid: Array, shape: Shape, columns: int, cell: tuple[int, int]) -> None:
+        super().__init__(shape, DType.float32)
+        self._grid = grid.astype(np.float32, copy=False)
+        self._columns = columns
+        self._cell = cell
+
+    @property
+    def origin(self) -> str:
+        return "a scale for its rows or columns"
+
+    def open(self) -> Reader:
+        height, width = self._cell
+        matrix = (self.size // self._columns, self._columns)
+
+        def read(start: int, out: Array) -> None:
+            for rows, columns in boxes(matrix, start, start + len(out)):
+                values = self._grid[np.arange(rows.start, rows.stop) // height]
+                if width < self._columns:
+                    values = values.repeat(width, axis=1)[:, columns]
+                shape = rows.stop - rows.start, columns.stop - columns.start
+                out[: math.prod(shape)].reshape(shape)[...] = values
+                out = out[math.prod(shape) :]
+
+        return read
+
+
+def per_row(values: Array, like: LazyTensor) -> LazyTensor:
+    """Repeat each value over one of `len(values)` equal runs of elements."""
+    columns = like.size // len(values)
+    return Broadcast(values[:, None], like.shape, columns, (1, columns))
+
+
+def per_column(values: Array, like: LazyTensor) -> LazyTensor:
+    """Repeat the values once for each row of their length."""
+    return Broadcast(values[None], like.shape, len(values), (like.size, 1))
