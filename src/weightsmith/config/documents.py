@@ -63,7 +63,9 @@ def _decode(raw: bytes, path: Path) -> str:
         return raw.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {line}: This is not UTF-8 text. Save it as UTF-8.") from error
+        raise InputError(
+            f"{path}, line {line}: This is not UTF-8 text. Save it as UTF-8."
+        ) from error
 
 
 def parse_documents(text: str, label: str, folder: Path | None = None) -> list[Document]:

@@ -12,7 +12,7 @@ def parse_size(size: int | str) -> int:
     match = _SIZE.fullmatch(str(size).strip())
     if match:
         power = "kmgt".index(match[2].lower()) + 1 if match[2] else 0
-        count = round(float(match[1]) * (1024 if match[3] else 1000) ** power)
+        count: int = round(float(match[1]) * (1024 if match[3] else 1000) ** power)
         if count > 0:
             return count
     raise InputError(f"{size!r} is not a size. Write it like 500MB, 1.5GB or 2GiB.")

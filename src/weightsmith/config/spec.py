@@ -28,7 +28,7 @@ class Spec(BaseModel):
     )
 
     @classmethod
-    def keys(cls) -> list[str]:
+    def key_names(cls) -> list[str]:
         """The fields, as they are written in a file."""
         return [field.alias or name for name, field in cls.model_fields.items()]
 

@@ -18,7 +18,7 @@ _Said = dict[str, dict[str, None]]
 
 
 class Findings:
-    """A message may name a `tensor`. It is then said once, with all the tensors that it is about."""
+    """A message may name a `tensor`. It is said once, with all the tensors that it is about."""
 
     def __init__(self, strict: bool = False) -> None:
         self._strict = strict

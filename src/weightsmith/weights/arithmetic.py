@@ -24,12 +24,13 @@ from weightsmith.weights import statistics, steps
 from weightsmith.weights.checkpoint import Checkpoint
 from weightsmith.weights.comparing import matched
 from weightsmith.weights.dtypes import DType, parse_result_dtype, promote
-from weightsmith.weights.loading import lazy_tensors, load
+from weightsmith.weights.loading import load
 from weightsmith.weights.naming import Pattern, compile_pattern, natural_order
 from weightsmith.weights.output.tensors import each_named
 from weightsmith.weights.plain import convert, deliver, is_plain, plain_values
 from weightsmith.weights.structure import Concatenated, View
 from weightsmith.weights.tensor import LazyTensor
+from weightsmith.weights.wrapping import lazy_tensors
 
 __all__ = [
     "add",
@@ -246,9 +247,7 @@ def _binary(
     return _combine(step, [a, b], keys, placement)
 
 
-def _groups(
-    checkpoints: Sequence[Checkpoint], keys: Keys
-) -> dict[str, tuple[LazyTensor, ...]]:
+def _groups(checkpoints: Sequence[Checkpoint], keys: Keys) -> dict[str, tuple[LazyTensor, ...]]:
     if keys not in ("strict", "shared"):
         raise InputError(f"keys is 'strict' or 'shared', not {keys!r}.")
     for checkpoint in checkpoints:
@@ -276,10 +275,8 @@ def _combine(
             results[xs] = steps.rounded(results[xs], dtype)
     donor = next((c for c in checkpoints if c.config is not None), checkpoints[0])
     result = replace(
-        donor,
-        tensors={name: results[xs] for name, xs in groups.items()},
+        donor.with_tensors({name: results[xs] for name, xs in groups.items()}),
         name="a result of arithmetic",
-        reference=None,
         inputs=frozenset().union(*(checkpoint.inputs for checkpoint in checkpoints)),
         device=checkpoints[0].device if device is None else str(device),
     )

@@ -13,13 +13,12 @@ from typing import TYPE_CHECKING, Any
 from weightsmith.errors import counted, suggestion
 from weightsmith.weights.dtypes import RESULT_TYPES, DType
 from weightsmith.weights.formats.side_files import Json, SideFiles
+from weightsmith.weights.locations import Location
 from weightsmith.weights.naming import Pattern
 from weightsmith.weights.tensor import LazyTensor
 
 if TYPE_CHECKING:
     import torch
-
-    Operand = Mapping[str, Any] | torch.nn.Module | float
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -33,7 +32,9 @@ class Checkpoint(Mapping[str, LazyTensor]):
     config: Json | None = None
     files: SideFiles = field(default_factory=dict)  # by their place in a saved folder
     name: str = "a checkpoint"
-    reference: str | None = None  # an absolute path or `id@commit`, until it is changed
+    # These two hold only until the tensors are changed.
+    locations: tuple[Location, ...] = ()  # absolute or pinned: the model, then any adapter
+    record: SideFiles = field(default_factory=dict)  # the recipe and model card of a merge
     inputs: frozenset[Path] = frozenset()  # what saving must not replace, besides the weights
     device: str | None = None  # where `state_dict` puts its tensors
 
@@ -82,7 +83,9 @@ class Checkpoint(Mapping[str, LazyTensor]):
                 config.setdefault("dtype")
             for part in config, *(value for value in config.values() if isinstance(value, dict)):
                 if part is config or "model_type" in part:
-                    part.update({key: str(dtype) for key in ("dtype", "torch_dtype") if key in part})
+                    part.update(
+                        {key: str(dtype) for key in ("dtype", "torch_dtype") if key in part}
+                    )
         return config
 
     def save(
@@ -134,13 +137,15 @@ class Checkpoint(Mapping[str, LazyTensor]):
         return {name: values[ties.get(name, name)] for name in self}
 
     def with_tensors(self, tensors: Mapping[str, LazyTensor]) -> Checkpoint:
-        return replace(self, tensors=tensors, reference=None)
+        return replace(self, tensors=tensors, locations=(), record={})
 
     def to(self, dtype: object = None, *, device: str | torch.device | None = None) -> Checkpoint:
         """Round the floating-point tensors to a type, or choose the device of `state_dict`."""
         return _apply("to", self, dtype, device=device)
 
-    def select(self, *patterns: Pattern, exclude: Pattern | list[Pattern] | None = None) -> Checkpoint:
+    def select(
+        self, *patterns: Pattern, exclude: Pattern | list[Pattern] | None = None
+    ) -> Checkpoint:
         """Keep the tensors whose names match; see `arithmetic.select`."""
         return _apply("select", self, *patterns, exclude=exclude)
 
@@ -148,22 +153,22 @@ class Checkpoint(Mapping[str, LazyTensor]):
         """Rename the tensors whose names match; see `arithmetic.rename`."""
         return _apply("rename", self, pattern, replacement)
 
-    def __add__(self, other: Operand) -> Checkpoint:
+    def __add__(self, other: object) -> Checkpoint:
         return _apply("add", self, other)
 
-    def __radd__(self, other: Operand) -> Checkpoint:
+    def __radd__(self, other: object) -> Checkpoint:
         return _apply("add", other, self)
 
-    def __sub__(self, other: Operand) -> Checkpoint:
+    def __sub__(self, other: object) -> Checkpoint:
         return _apply("subtract", self, other)
 
-    def __rsub__(self, other: Operand) -> Checkpoint:
+    def __rsub__(self, other: object) -> Checkpoint:
         return _apply("subtract", other, self)
 
-    def __mul__(self, other: Operand) -> Checkpoint:
+    def __mul__(self, other: object) -> Checkpoint:
         return _apply("multiply", self, other)
 
-    def __rmul__(self, other: Operand) -> Checkpoint:
+    def __rmul__(self, other: object) -> Checkpoint:
         return _apply("multiply", other, self)
 
     def __truediv__(self, other: float) -> Checkpoint:

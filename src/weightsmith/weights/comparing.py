@@ -8,8 +8,9 @@ import numpy as np
 
 from weightsmith.errors import Problems, counted, listing
 from weightsmith.weights.checkpoint import Checkpoint
-from weightsmith.weights.dtypes import decode
+from weightsmith.weights.dtypes import Array, decode
 from weightsmith.weights.engine import running
+from weightsmith.weights.files import FileTensor
 from weightsmith.weights.sweeps import split
 from weightsmith.weights.tensor import LazyTensor
 
@@ -27,9 +28,29 @@ def equal(x: LazyTensor, y: LazyTensor) -> bool:
             for read, dtype in readers:
                 read(span.start, block := np.empty(len(span), dtype.storage))
                 blocks.append(block if x.dtype is y.dtype else decode(block, dtype))
-            if not np.array_equal(*blocks):
+            if not np.array_equal(blocks[0], blocks[1]):
                 return False
     return True
+
+
+def peek(tensor: LazyTensor, start: int, count: int) -> Array:
+    """A few values, without downloading the file that they lie in."""
+    count = min(count, tensor.size - start)
+    if isinstance(tensor, FileTensor):
+        size = tensor.dtype.itemsize
+        data = tensor.file.read(tensor.offset + start * size, count * size)
+        return decode(np.frombuffer(data, tensor.dtype.storage), tensor.dtype)
+    with running():
+        tensor.open()(start, stored := np.empty(count, tensor.dtype.storage))
+    return decode(stored, tensor.dtype)
+
+
+def look_equal(x: LazyTensor, y: LazyTensor) -> bool:
+    """Compare only a sample from the middle, where `equal` would read too much."""
+    if x is y or x.shape != y.shape or not x.size:
+        return x.shape == y.shape
+    start = max(0, x.size // 2 - 2048)
+    return np.array_equal(peek(x, start, 4096), peek(y, start, 4096))
 
 
 def matched(checkpoints: Sequence[Checkpoint], shared: bool) -> dict[str, tuple[LazyTensor, ...]]:

@@ -22,7 +22,7 @@ class Handle:
         weakref.finalize(self, os.close, descriptor)
 
     def read_into(self, offset: int, out: Array | bytearray) -> None:
-        rest = memoryview(out).cast("B")
+        rest = memoryview(out) if isinstance(out, bytearray) else out.data.cast("B")
         while rest:
             try:
                 count = os.preadv(self._descriptor, [rest[: 1 << 30]], offset)

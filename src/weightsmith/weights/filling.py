@@ -11,11 +11,11 @@ from weightsmith.weights.checkpoint import Checkpoint
 from weightsmith.weights.comparing import equal
 from weightsmith.weights.dtypes import RESULT_TYPES
 from weightsmith.weights.live import TorchTensor
-from weightsmith.weights.loading import is_module, lazy_tensors
 from weightsmith.weights.naming import match_names
 from weightsmith.weights.output.tensors import each_named
 from weightsmith.weights.steps import rounded
 from weightsmith.weights.tensor import LazyTensor, ancestry
+from weightsmith.weights.wrapping import is_module, lazy_tensors
 
 if TYPE_CHECKING:
     import torch

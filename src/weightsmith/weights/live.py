@@ -13,9 +13,9 @@ from weightsmith.weights.arrays import ArrayTensor, SparseTensor, boxes
 from weightsmith.weights.checkpoint import Checkpoint
 from weightsmith.weights.dtypes import Array, DType, parse_dtype
 from weightsmith.weights.formats.side_files import write_json
-from weightsmith.weights.loading import lazy_tensors
 from weightsmith.weights.sweeps import materialize
 from weightsmith.weights.tensor import LazyTensor, Reader
+from weightsmith.weights.wrapping import lazy_tensors
 
 try:
     import torch

@@ -9,7 +9,14 @@ from collections.abc import Collection, Iterable, Mapping
 Pattern = str | re.Pattern[str]
 
 _WRAPPERS = frozenset(
-    "model module base_model _orig_mod _fsdp_wrapped_module _checkpoint_wrapped_module".split()
+    [
+        "model",
+        "module",
+        "base_model",
+        "_orig_mod",
+        "_fsdp_wrapped_module",
+        "_checkpoint_wrapped_module",
+    ]
 )
 _OLD_SPELLINGS = {"gamma": "weight", "beta": "bias"}
 
@@ -45,12 +52,13 @@ def match_names(names: Collection[str], reference: Collection[str]) -> dict[str,
 
 
 def _by_core(names: Iterable[str]) -> dict[str, str]:
-    cores = [(_core(name), name) for name in names]
+    cores = [(core_name(name), name) for name in names]
     uses = Counter(core for core, _ in cores)
     return {core: name for core, name in cores if uses[core] == 1}
 
 
-def _core(name: str) -> str:
+def core_name(name: str) -> str:
+    """The name without wrappers such as `module.`, and in today's spelling."""
     *path, leaf = name.split(".")
     if path and "norm" in path[-1].lower():
         leaf = _OLD_SPELLINGS.get(leaf, leaf)

@@ -9,8 +9,8 @@ from weightsmith.errors import InputError
 from weightsmith.weights.checkpoint import Checkpoint
 from weightsmith.weights.dtypes import DType
 from weightsmith.weights.engine import configured
-from weightsmith.weights.loading import is_module, is_torch_tensor, lazy_tensors
 from weightsmith.weights.tensor import LazyTensor
+from weightsmith.weights.wrapping import is_module, is_torch_tensor, lazy_tensors
 
 
 def is_plain(model: object) -> bool:

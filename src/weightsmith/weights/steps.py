@@ -41,13 +41,15 @@ def unrounded(x: LazyTensor) -> LazyTensor:
 
 
 def weighted_sum(xs: Tensors, weights: Iterable[float]) -> LazyTensor:
-    terms = []
-    for x, weight in zip(xs, weights, strict=True):
-        # `y + c * x` is one step, with the very same roundings.
-        if weight == 1 and isinstance(x, Computed) and x.op is Op.WEIGHTED_SUM and len(x.inputs) == 1:
-            x, weight = x.inputs[0], x.numbers[0]
-        terms.append((x, float(weight)))
+    terms = [_term(x, float(weight)) for x, weight in zip(xs, weights, strict=True)]
     return _step(Op.WEIGHTED_SUM, [x for x, _ in terms], *(weight for _, weight in terms))
+
+
+def _term(x: LazyTensor, weight: float) -> tuple[LazyTensor, float]:
+    # This makes `y + c * x` one step, with the very same roundings.
+    if weight == 1 and isinstance(x, Computed) and x.op is Op.WEIGHTED_SUM and len(x.inputs) == 1:
+        return x.inputs[0], x.numbers[0]
+    return x, weight
 
 
 def total(xs: Tensors) -> LazyTensor:

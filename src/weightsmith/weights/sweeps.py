@@ -144,7 +144,9 @@ def evaluating_reader(tensor: LazyTensor) -> Reader:
         stop = start + len(out)
         for block in sweep.blocks(range(start - start % row, stop + -stop % row)):
             low, high = max(start, block.start), min(stop, block.start + block.size)
-            out[low - start : high - start] = block.buffers[0][low - block.start : high - block.start]
+            out[low - start : high - start] = block.buffers[0][
+                low - block.start : high - block.start
+            ]
 
     return read
 

@@ -32,7 +32,9 @@ class WholeModel:
         self._statistics: dict[Hashable, Once[Any]] = {}
 
     def statistic(self, compute: Callable[[Sequence[tuple[Method, Inputs]]], Value]) -> Value:
-        once: Once[Value] = self._statistics.setdefault(compute, Once(lambda: compute(self.members)))
+        once: Once[Value] = self._statistics.setdefault(
+            compute, Once(lambda: compute(self.members))
+        )
         return once.get()
 
 
@@ -51,7 +53,9 @@ class Inputs:
     def deltas(self) -> Sequence[LazyTensor]:
         """Each model's task vector; with no base, the models themselves."""
         # The same objects each time, so that a sweep that meets them twice computes them once.
-        return remembered(self, lambda: [x if self.base is None else x - self.base for x in self.models])
+        return remembered(
+            self, lambda: [x if self.base is None else x - self.base for x in self.models]
+        )
 
     @property
     def with_base(self) -> Sequence[LazyTensor]:

@@ -105,7 +105,9 @@ class _Dare(_Thinning):
     def dropped(self, inputs: Inputs) -> Tensors:
         kept = list(map(keep_randomly, inputs.deltas, self.density, inputs.random_keys))
         if self.rescale and self.rescale_by == "density":
-            return [x * (1 / d) if 0 < d < 1 else x for x, d in zip(kept, self.density, strict=True)]
+            return [
+                x * (1 / d) if 0 < d < 1 else x for x, d in zip(kept, self.density, strict=True)
+            ]
         return self.rescaled(inputs, kept)
 
 

@@ -11,7 +11,7 @@ from pydantic import PlainValidator
 
 from weightsmith.errors import InputError, suggestion
 from weightsmith.weights.checkpoint import Checkpoint
-from weightsmith.weights.loading import Location
+from weightsmith.weights.locations import Location
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from weightsmith.merging.methods import METHODS
 from weightsmith.merging.recipe.references import ModelReference, Reference, parse_reference
 from weightsmith.merging.recipe.settings import Parameters
 from weightsmith.weights.dtypes import DType, parse_result_dtype
+from weightsmith.weights.naming import compile_pattern
 
 FORMAT = 1  # of the recipe that a merge leaves in its output
 
@@ -99,7 +100,9 @@ class TokenSource(Part):
 
 
 def _source_or_model(value: Any) -> Any:
-    return value if isinstance(value, dict) and "kind" in value else {"kind": "model", "model": value}
+    return (
+        value if isinstance(value, dict) and "kind" in value else {"kind": "model", "model": value}
+    )
 
 
 class Token(Part):
@@ -118,6 +121,9 @@ class Tokenizer(Part):
 class TensorRule(Part):
     filter: str = Field(min_length=1)
     use: Annotated[str | Reference, _word_or_model("base", "drop")]
+
+    def matches(self, name: str) -> bool:
+        return compile_pattern(f"*{self.filter}*").match(name) is not None
 
 
 class Stamp(Part):

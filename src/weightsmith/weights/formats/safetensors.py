@@ -76,7 +76,9 @@ def _entry(name: str, entry: object) -> tuple[int, int, str, tuple[int, ...], DT
     if len(shape) > MAX_DIMENSIONS or math.prod(filter(None, shape)) >= 1 << 60:
         raise ValueError(f"{name} has an impossibly large shape")
     if (needed := math.prod(shape) * _DTYPES[code].itemsize) != end - start:
-        raise ValueError(f"{name} is {code} {shape}, which is {needed:,} bytes, not {end - start:,}")
+        raise ValueError(
+            f"{name} is {code} {shape}, which is {needed:,} bytes, not {end - start:,}"
+        )
     return start, end, name, tuple(shape), _DTYPES[code]
 
 

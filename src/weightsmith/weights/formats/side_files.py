@@ -48,7 +48,9 @@ def read_json(file: File | bytes, kind: type = dict) -> Any:
     if isinstance(file, File):
         refuse_lfs_pointer(file)
         if file.size > MAX_JSON_BYTES:
-            raise InputError(f"{label} is over {MAX_JSON_BYTES:,} bytes, too large for a JSON file.")
+            raise InputError(
+                f"{label} is over {MAX_JSON_BYTES:,} bytes, too large for a JSON file."
+            )
     try:
         value = json.loads(content(file))
     except (ValueError, RecursionError) as error:
@@ -68,7 +70,7 @@ def read_config(folder: Folder) -> Json | None:
         return None
     file = folder.file(CONFIG)
     config: Json = read_json(file)
-    level = [config]
+    level: list[Any] = [config]
     for _ in range(MAX_JSON_DEPTH):
         nodes = (node.values() if isinstance(node, dict) else node for node in level)
         level = [child for node in nodes for child in node if isinstance(child, dict | list)]

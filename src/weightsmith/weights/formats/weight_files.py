@@ -78,16 +78,16 @@ def read_weights(folder: Folder) -> Tensors:
     if any(name.lower().endswith(".gguf") for name in names):
         raise _gguf(folder.label)
     advice = _fetch_again(folder) if folder.revision else "Name the folder that holds them."
-    raise InputError(
-        f"{folder.label} holds no weights (no {', '.join(_SUFFIXES)} file). {advice}"
-    )
+    raise InputError(f"{folder.label} holds no weights (no {', '.join(_SUFFIXES)} file). {advice}")
 
 
 def read_modules(folder: Folder, modules: Iterable[str]) -> Tensors:
     """The weights in these subfolders, named `subfolder/tensor`."""
-    tensors = {}
+    tensors: Tensors = {}
     for module in modules:
-        for name in [f"{module}/{stem}" for stem in _STEMS if f"{module}/{stem}" in folder.names][:1]:
+        for name in [f"{module}/{stem}" for stem in _STEMS if f"{module}/{stem}" in folder.names][
+            :1
+        ]:
             tensors |= {f"{module}/{key}": x for key, x in read_entry(folder, name).items()}
     return tensors
 

@@ -121,7 +121,9 @@ def _hash(positions: range, first_key: int, second_key: int) -> Array:
 
 def _ranked_draw(x: Array, numbers: Sequence[float], positions: range, row: int) -> Array:
     low, high, first_key, second_key, stride = map(int, numbers)
-    steps = 1 + (_hash(positions, second_key, first_key).astype(np.int64) * (row // stride - 1) >> 31)
+    steps = 1 + (
+        _hash(positions, second_key, first_key).astype(np.int64) * (row // stride - 1) >> 31
+    )
     own = np.arange(len(x))
     rival = own - own % row + (own + steps * stride) % row
     size = np.abs(x)
@@ -150,7 +152,12 @@ def _reduce(
         between = size[(size > low) & (size < high)]
         buffer[int(totals[Place.BETWEEN]) :][: len(between)] = between
         at_low = np.count_nonzero(size == low) if low != high else 0
-        totals += np.count_nonzero(size > high), np.count_nonzero(size == high), len(between), at_low
+        totals += (
+            np.count_nonzero(size > high),
+            np.count_nonzero(size == high),
+            len(between),
+            at_low,
+        )
         return
     x, y = (operand.astype(np.float64).reshape(-1, program.row) for operand in (xs[0], xs[-1]))
     rows = slice(at // program.row, at // program.row + len(x))

@@ -39,7 +39,7 @@ class Layout:
     """`files` holds side files and the headers of weight files; `places`, what follows those."""
 
     def __init__(self, checkpoint: Checkpoint, shard_size: int) -> None:
-        self.files: dict[str, File | bytes] = dict(checkpoint.files)
+        self.files: dict[str, File | bytes] = {**checkpoint.files, **checkpoint.record}
         self.places: dict[str, Place] = {}
         if (config := checkpoint.truthful_config()) is not None:
             self.files[CONFIG] = write_json(config)
@@ -56,7 +56,9 @@ class Layout:
             stem = f"adapter_{WEIGHTS}" if is_adapter else WEIGHTS
             self._add(Checkpoint(tensors), prefix, stem, 1 << 62 if whole else shard_size)
         self.tensor_bytes = sum(place.tensor.nbytes for place in self.places.values())
-        sizes = (len(file) if isinstance(file, bytes) else file.size for file in self.files.values())
+        sizes = (
+            len(file) if isinstance(file, bytes) else file.size for file in self.files.values()
+        )
         self.size = self.tensor_bytes + sum(sizes)
 
     def _add(self, checkpoint: Checkpoint, prefix: str, stem: str, shard_size: int) -> None:

@@ -1,0 +1,85 @@
+"""The command line: arguments, progress and the display of errors."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Sequence
+from types import FrameType
+from typing import NoReturn
+
+from weightsmith._version import VERSION
+from weightsmith.cli import merge
+from weightsmith.cli.terminal import say, show_warning
+from weightsmith.errors import InputError, WeightsmithError, WeightsmithWarning
+
+_COMMANDS = (merge,)
+
+
+class _Signalled(BaseException):
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+
+def _interrupt(number: int, frame: FrameType | None) -> NoReturn:
+    raise _Signalled(number)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="weightsmith",
+        description="Merge neural network checkpoints at the speed of a file copy.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"weightsmith {VERSION}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for command in _COMMANDS:
+        summary = (command.__doc__ or "").strip()
+        name = command.__name__.rpartition(".")[2].replace("_", "-")
+        own = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        command.add_arguments(own)
+        own.set_defaults(run=command.run)
+    return parser
+
+
+def main(arguments: Sequence[str]) -> int:
+    """Run a command, and return its exit status."""
+    parser = _parser()
+    if not arguments:
+        parser.print_help(sys.stderr)
+        return 2
+    options = parser.parse_args(arguments)
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", WeightsmithWarning)
+        warnings.showwarning = show_warning(quiet=getattr(options, "quiet", False))
+        try:
+            options.run(options)
+            sys.stdout.flush()
+        except InputError as error:
+            for problem in error.problems:
+                say("error", problem)
+            return 2
+        except WeightsmithError as error:
+            say("error", str(error))
+            return 1
+    return 0
+
+
+def run() -> NoReturn:
+    # The engine has threads of its own, and starting those of BLAS would only cost time.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
+        if signal.getsignal(number) is not signal.SIG_IGN:
+            signal.signal(number, _interrupt)
+    try:
+        status = main(sys.argv[1:])
+    except _Signalled as stop:
+        say("error", f"Stopped by {signal.Signals(stop.number).name}.")
+        status = 128 + stop.number
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = 128 + signal.SIGPIPE
+    sys.exit(status)

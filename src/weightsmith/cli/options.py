@@ -1,0 +1,32 @@
+"""Options that several commands share."""
+
+from __future__ import annotations
+
+import argparse
+from contextlib import AbstractContextManager
+
+
+def add_limits(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--threads",
+        type=int,
+        metavar="N",
+        help="threads to compute on (default: every usable core)",
+    )
+    parser.add_argument(
+        "--max-memory", metavar="SIZE", help="memory to stay within (default: 256MB)"
+    )
+
+
+def limits(options: argparse.Namespace) -> AbstractContextManager[object]:
+    from weightsmith.weights import engine
+
+    return engine.limits(threads=options.threads, max_memory=options.max_memory)
+
+
+def add_output(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--overwrite", action="store_true", help="replace a model that is there")
+    parser.add_argument(
+        "--no-fsync", action="store_true", help="do not wait for the result to reach the disk"
+    )
+    parser.add_argument("--quiet", "-q", action="store_true", help="show no progress and no notes")

@@ -1,0 +1,94 @@
+"""`ws.merge`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from weightsmith.config.documents import Document
+from weightsmith.errors import InputError, suggestion
+from weightsmith.merging.methods import METHODS
+from weightsmith.merging.planning.plan import plan_merge
+from weightsmith.merging.recipe.reading import recipe_documents
+from weightsmith.merging.recipe.schema import Recipe
+from weightsmith.weights.checkpoint import Checkpoint
+from weightsmith.weights.loading import load
+
+_INPUT_KEYS = ("merge_method", "base_model", "models", "slices", "modules")
+
+
+def merge(
+    how: str | os.PathLike[str] | Mapping[str, Any],
+    /,
+    models: Iterable[Any] | None = None,
+    *,
+    base: Any = None,
+    strict: bool = False,
+    **settings: Any,
+) -> Checkpoint:
+    """Plan a merge and return it as a lazy checkpoint. All that can be checked is checked now.
+
+    `merge(method, models, base=..., density=0.2)` takes anything that `ws.load` takes as models.
+    A per-model parameter is one value for all or a list with one for each; `weight` defaults to 1,
+    and `lambda` is spelt `lambda_`. `merge(recipe)` takes a recipe's file or mapping. Both take
+    a recipe's other top-level keys, such as `seed` and `dtype`. `strict` makes warnings errors.
+    """
+    overrides = {
+        k: settings.pop(k) for k in Recipe.key_names() if k in settings and k not in _INPUT_KEYS
+    }
+    if models is not None and isinstance(how, str):
+        parameters = overrides.pop("parameters", {})
+        documents = [Document(_recipe(how, models, base, settings, parameters), "ws.merge")]
+    elif models is not None or base is not None or settings or _names_method(how):
+        raise InputError(
+            "Call ws.merge(method, models, base=..., parameter=...), or ws.merge(recipe) with the "
+            "models and parameters in the recipe."
+        )
+    else:
+        documents = recipe_documents(how)
+    return plan_merge(documents, overrides=overrides, strict=strict).checkpoint
+
+
+def _names_method(how: object) -> bool:
+    return isinstance(how, str) and how in METHODS and not os.path.exists(how)
+
+
+def _recipe(
+    name: str, models: Iterable[Any], base: Any, settings: dict[str, Any], shared: Mapping[str, Any]
+) -> dict[str, Any]:
+    if isinstance(models, str | Mapping | os.PathLike) or not isinstance(models, Iterable):
+        raise InputError("`models` is a list of models. Put a single one in brackets.")
+    method, parameters = METHODS[name], dict(shared)
+    loaded: dict[int, Any] = {}  # a live model given twice is one model
+
+    def reference(model: Any) -> Any:
+        if model is None or isinstance(model, str | os.PathLike):
+            return model
+        return loaded.setdefault(id(model), (load(model), model))[0]
+
+    entries = [{"model": reference(model), "parameters": {}} for model in models]
+    if "weight" in method.key_names():
+        parameters.setdefault("weight", 1.0)
+    for keyword, value in settings.items():
+        key = keyword.removesuffix("_")
+        if key not in method.key_names():
+            hint = suggestion(key, [*method.key_names(), *Recipe.key_names(), "base"])
+            raise InputError(f"{name} has no parameter {keyword!r}.{hint}")
+        value = value.tolist() if hasattr(value, "tolist") else value
+        is_list = isinstance(value, list | tuple) and not any(isinstance(v, Mapping) for v in value)
+        if is_list and method.is_per_model(key):
+            if len(value) != len(entries):
+                raise InputError(
+                    f"There are {len(entries)} models, but {len(value)} values of {key}."
+                )
+            for entry, own in zip(entries, value, strict=True):
+                entry["parameters"][key] = own
+        else:
+            parameters[key] = value
+    return {
+        "merge_method": name,
+        "base_model": reference(base),
+        "models": entries,
+        "parameters": parameters,
+    }

@@ -1,0 +1,89 @@
+"""Where the inputs' configs differ, and how much that matters."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from weightsmith.errors import listing
+from weightsmith.merging.architecture.model import Model
+from weightsmith.merging.findings import Findings
+from weightsmith.weights.formats.side_files import Json
+
+_BOOKKEEPING = re.compile(r"_.*|transformers_version|(torch_)?dtype|label2id|use_cache")
+# Tensors of equal shape mean other things if one of these differs.
+_MEANING = re.compile(
+    r"model_type|(num|n)_(attention_|key_value_|kv_)?heads?|(en|de)coder_attention_heads"
+    r"|head_dim|d_kv|feed_forward_proj|is_gated_act"
+)
+_SIZES = re.compile(r"(hidden|intermediate)_size|d_model|d_ff|n_embd|dim|num_(local_)?experts")
+# The weights were trained to work with these, and the result gets only one value.
+_BEHAVIOUR = re.compile(
+    r"rope_\w+|hidden_act\w*|activation(_function)?|\w*norm_eps\w*|sliding_window|\w*softcapping"
+    r"|num_experts_per_tok|position_embedding_type|partial_rotary_factor|factor|layer_types"
+)
+
+
+def flattened(config: Json, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in config.items():
+        if _BOOKKEEPING.fullmatch(key):
+            continue
+        if isinstance(value, dict) and key != "id2label":
+            # transformers 5 gathers in `rope_parameters` what 4 kept in two other places.
+            inner = "" if key in ("rope_parameters", "rope_scaling") else f"{key}."
+            yield from flattened(value, prefix + inner)
+        elif value is not None and (key, value) != ("rope_type", "default"):
+            yield prefix + key, value
+
+
+def differences(models: Sequence[Model]) -> dict[str, dict[Model, Any]]:
+    """The keys on which the models that have a config disagree. An absent key is None."""
+    flat = {model: dict(flattened(model.config)) for model in models if model.config}
+    keys = dict.fromkeys(key for values in flat.values() for key in values)
+    table = {key: {model: values.get(key) for model, values in flat.items()} for key in keys}
+    return {key: row for key, row in table.items() if len({*map(shown, row.values())}) > 1}
+
+
+def shown(value: Any) -> str:
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return "unset" if value is None else json.dumps(value, ensure_ascii=False, sort_keys=True)
+
+
+def check_configs(
+    models: Sequence[Model], donor: Model, allow_crimes: bool, findings: Findings
+) -> bool:
+    """Say whether the models are of one architecture, as far as their configs tell."""
+    table, alike = differences(models), True
+    for model in models if donor.config else ():
+        meaning, sizes, behaviour = [], [], []
+        for key, row in table.items():
+            ours, theirs, leaf = row[donor], row.get(model), key.rpartition(".")[2]
+            if model not in row or shown(ours) == shown(theirs):
+                continue
+            text = f"{key} is {shown(ours):.40} and {shown(theirs):.40}"
+            if ours is None or theirs is None:
+                behaviour += [text] if leaf in ("rope_type", "factor") else []
+            elif _MEANING.fullmatch(leaf):
+                meaning.append(text)
+            elif _SIZES.fullmatch(leaf):
+                sizes.append(text)
+            elif _BEHAVIOUR.fullmatch(leaf):
+                same_depth = not isinstance(ours, list) or len(ours) == len(theirs)
+                behaviour += [text] * same_depth
+        both = f"{donor.name} and {model.name}"
+        if meaning and not allow_crimes:
+            alike = False
+            advice = "" if sizes else " To merge them all the same, pass --allow-crimes."
+            findings.fault(
+                f"{both} have different architectures: {listing(meaning + sizes, 8)}. Only models "
+                f"fine-tuned from one base can be merged.{advice}"
+            )
+        elif meaning or behaviour:
+            findings.doubt(
+                f"The configs of {both} differ: {listing(meaning + behaviour)}. The result has "
+                f"those of {donor.name}."
+            )
+    return alike

@@ -1,0 +1,72 @@
+"""An input as a merge sees it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterable
+from functools import cached_property
+
+from weightsmith.merging.architecture.layers import Stack, find_stacks
+from weightsmith.merging.findings import Findings
+from weightsmith.weights.checkpoint import Checkpoint
+from weightsmith.weights.formats.side_files import Json
+from weightsmith.weights.naming import match_names
+
+
+class Model:
+    """Planning edits `tensors` to fit the other inputs. The checkpoint itself never changes."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint = checkpoint
+        self.name = checkpoint.name
+        self.config: Json = checkpoint.config or {}
+        self.tensors = dict(checkpoint.tensors)
+
+    @cached_property
+    def stacks(self) -> dict[str, Stack]:
+        """Its stacks of layers. Not to be asked for before the names are aligned."""
+        return find_stacks(self.tensors, self.config)
+
+    def setting(self, key: str) -> object:
+        """A config value of the model, or else of its language model."""
+        text = self.config.get("text_config")
+        return self.config.get(key, text.get(key) if isinstance(text, dict) else None)
+
+
+def align_names(models: Iterable[Model], reference: Model, findings: Findings) -> None:
+    """Give each model's tensors the names that they have in the reference."""
+    for model in models:
+        renamed = match_names(model.tensors, reference.tensors)
+        if not renamed:
+            continue
+        renamed |= _alike(
+            renamed, [name for name in model.tensors if name not in renamed], reference
+        )
+        model.tensors = {renamed.get(name, name): x for name, x in model.tensors.items()}
+        old, new = next(iter(renamed.items()))
+        findings.note(
+            f"{model.name} and {reference.name} differ in the prefix or spelling of "
+            f"{len(renamed)} tensor names, so {old} is read as {new}, and so on."
+        )
+
+
+def _alike(renamed: dict[str, str], rest: Collection[str], reference: Model) -> dict[str, str]:
+    """Tensors that the reference lacks, such as further layers, change prefix with the others."""
+    old, new = map(_segments, next(iter(renamed.items())))
+    while len(old) > 0 and len(new) > 0 and old[-1] == new[-1]:
+        old, new = old[:-1], new[:-1]
+    before, after = "".join(old), "".join(new)
+    roots = {_segments(name.removeprefix(before))[0] for name in renamed} | {"pooler."}
+    moved = {
+        name: after + name.removeprefix(before)
+        for name in rest
+        if name.startswith(before)
+        and name not in reference.tensors
+        and (before or _segments(name)[0] in roots)
+    }
+    taken = {*rest, *renamed.values()}
+    return {name: to for name, to in moved.items() if to not in taken}
+
+
+def _segments(name: str) -> list[str]:
+    return re.findall(r"[^.]*\.|[^.]+", name) or [""]

@@ -1,0 +1,142 @@
+"""Resolving a method's parameters for one tensor: priority, filters and gradients."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+from pydantic import ValidationError
+
+from weightsmith.config.documents import Keys
+from weightsmith.config.spec import explain
+from weightsmith.errors import suggestion
+from weightsmith.merging.findings import Findings
+from weightsmith.merging.methods import METHODS
+from weightsmith.merging.methods.method import Method
+from weightsmith.merging.planning.segments import Level, Segment, Source, Task
+from weightsmith.merging.recipe.reading import Stage, parts
+from weightsmith.merging.recipe.schema import ModelEntry
+from weightsmith.merging.recipe.settings import Entry
+
+
+class Resolver:
+    def __init__(self, stage: Stage, layered: bool, findings: Findings) -> None:
+        """Without `layered`, a gradient gives its first value everywhere."""
+        self._stage = stage
+        self._where = stage.document.where
+        self._method = method = METHODS[stage.recipe.merge_method]
+        self._fields = {field.alias or name: field for name, field in method.model_fields.items()}
+        self._layered = layered
+        self._findings = findings
+        self._used: set[Entry] = set()
+        self._built: dict[tuple[Any, ...], Method | None] = {}
+
+    def method_for(self, task: Task, segment: Segment, experts: Sequence[Source]) -> Method | None:
+        """The method with this tensor's settings, or None if they are at fault."""
+        values: dict[str, Any] = {}
+        places: dict[Keys, Keys] = {}
+        complete = True
+        for key, field in self._fields.items():
+            per_model = self._method.is_per_model(key)
+            found = []
+            for index, source in enumerate(experts) if per_model else [(0, None)]:
+                levels = [source.level, *segment.levels] if source else segment.levels
+                name = task.input_names[source] if source else task.name
+                value, keys = self._look_up(key, levels, name, task.position)
+                if value is None and field.is_required():
+                    self._report_missing(key, levels, source, task.name)
+                    complete = False
+                elif value is None:
+                    value = field.default[0] if per_model else field.default
+                found.append(value)
+                places[(key, index) if per_model else (key,)] = keys
+            values[key] = tuple(found) if per_model else found[0]
+        return self._build(values, places, segment, len(experts)) if complete else None
+
+    def _look_up(
+        self, key: str, levels: Sequence[Level], name: str, position: float
+    ) -> tuple[Any, Keys]:
+        kind = self._fields[key].annotation
+        for level in levels:
+            for entry in level.parameters[key].entries if key in level.parameters else ():
+                if entry.matches(name):
+                    self._used.add(entry)
+                    value = entry.at(position if self._layered else 0, interpolate=kind is not bool)
+                    if kind is int and len(entry.values) > 1 and isinstance(value, float):
+                        value = value // 1
+                    return value, (*level.keys, "parameters", key)
+        return None, levels[0].keys
+
+    def _report_missing(
+        self, key: str, levels: Sequence[Level], source: Source | None, tensor: str
+    ) -> None:
+        owner = f" for {source.model.name}" if source else ""
+        needs = f"{self._stage.recipe.merge_method} needs `{key}`{owner}"
+        if filtered := [level for level in levels if level.parameters.get(key, None)]:
+            self._findings.fault(
+                f"{self._where(*filtered[0].keys, 'parameters', key)}: {needs}, but no filter "
+                f"gives one for these tensors. End the list with an entry that has only a `value`.",
+                tensor,
+            )
+        else:
+            where = self._where(*levels[0].keys or ("merge_method",))
+            place = "its `parameters`" if source else "the top-level `parameters`"
+            self._findings.fault(f"{where}: {needs}. Set it in {place}.")
+
+    def _build(
+        self, values: dict[str, Any], places: dict[Keys, Keys], segment: Segment, models: int
+    ) -> Method | None:
+        signature = (segment, *values.values())
+        if signature not in self._built:
+            where = self._where(*segment.levels[0].keys or ("merge_method",))
+            self._built[signature] = None
+            try:
+                method = self._built[signature] = self._method.model_validate(values)
+            except ValidationError as error:
+                for keys, text in explain(error):
+                    place = self._where(*places[keys[:2]]) if keys[:2] in places else where
+                    self._findings.fault(f"{place}: {text}")
+            else:
+                for doubt in method.doubts(models):
+                    self._findings.doubt(f"{where}: {doubt}.")
+        return self._built[signature]
+
+    def report_unused(self, segments: Iterable[Segment], names: Collection[str]) -> None:
+        """Warn of each setting that had no effect, or probably not the one that was meant."""
+        segments = list(segments)
+        bases = {segment.base.level.keys for segment in segments if segment.base}
+        for part, keys in parts(self._stage.recipe):
+            is_model = isinstance(part, ModelEntry)
+            for key, setting in getattr(part, "parameters", {}).items():
+                per_model = self._method.is_per_model(key)
+                if key not in self._fields or (is_model and not per_model):
+                    continue
+                if keys in bases:
+                    where = self._where(*keys, "parameters")
+                    self._findings.doubt(f"{where}: Parameters on the base model are ignored.")
+                    continue
+                for number, entry in enumerate(setting.entries):
+                    where = self._where(*keys, "parameters", key, number)
+                    if entry.filter is not None and entry not in self._used:
+                        self._findings.doubt(f"{where}: {_unused(entry.filter, names)}")
+                    counts = {len(segment.experts) for segment in segments}
+                    if len(entry.values) > 1 and not self._layered:
+                        self._findings.doubt(
+                            f"{where}: These models have no config, so the gradient of `{key}` "
+                            "gives its first value to every tensor, as in mergekit-pytorch."
+                        )
+                    elif per_model and not is_model and counts - {1} == {len(entry.values)}:
+                        self._findings.doubt(
+                            f"{where}: This list is a gradient over the layers, the same for every "
+                            f"model. To give each model its own `{key}`, set it beside that model."
+                        )
+
+
+def _unused(text: str, names: Collection[str]) -> str:
+    if any(text in name for name in names):
+        return f"The filter `{text}` has no effect, as another setting wins wherever it matches."
+    hint = suggestion(text, {part for name in names for part in name.split(".")})
+    return (
+        f"The filter `{text}` matches no tensor that is merged. A filter is a plain piece of a "
+        f"name, with no ranges or patterns.{hint}"
+    )

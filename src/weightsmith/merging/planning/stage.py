@@ -1,0 +1,108 @@
+"""Planning one stage of a recipe, from loaded models to a lazy checkpoint."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from weightsmith.errors import counted
+from weightsmith.merging.architecture.configs import check_configs
+from weightsmith.merging.architecture.heads import Heads
+from weightsmith.merging.architecture.model import Model, align_names
+from weightsmith.merging.architecture.restacking import restack
+from weightsmith.merging.architecture.ties import settle_ties, share_ties
+from weightsmith.merging.findings import Findings
+from weightsmith.merging.planning.cast import Cast
+from weightsmith.merging.planning.parameters import Resolver
+from weightsmith.merging.planning.segments import Segmenter
+from weightsmith.merging.planning.tensors import Outcome, TensorMaker
+from weightsmith.merging.recipe.reading import Stage
+from weightsmith.merging.recipe.references import Reference
+from weightsmith.weights.checkpoint import Checkpoint
+from weightsmith.weights.formats.side_files import Json
+from weightsmith.weights.tensor import LazyTensor
+
+
+@dataclass(frozen=True)
+class StagePlan:
+    stage: Stage
+    cast: Cast
+    outcomes: Sequence[Outcome]
+    checkpoint: Checkpoint
+
+
+def plan_stage(
+    stage: Stage, cast: Cast, equal: Callable[[LazyTensor, LazyTensor], bool], findings: Findings
+) -> StagePlan:
+    """Faults go to `findings`. They are raised here only if planning cannot go on."""
+    recipe, donor = stage.recipe, cast.donor
+    config = copy.deepcopy(donor.config)
+    alike = check_configs(cast.merged, donor, recipe.allow_crimes, findings)
+    giver = _fit_together(stage, cast, config, findings)
+    if not alike or not _have_names_in_common(cast, giver, findings):
+        findings.report()
+    share_ties(cast.everyone, cast.headed, equal)
+
+    work = Segmenter(stage, cast, findings).run(giver)
+    resolver = Resolver(stage, layered=bool(config), findings=findings)
+    maker = TensorMaker(stage, cast, resolver, equal, findings)
+    outcomes = [maker.make(task) for task in work.tasks]
+    for stack, origins in work.restacked if config else ():
+        with findings.collecting(stage.document.where("slices")):
+            restack(config, donor, stack, origins)
+    tensors = {outcome.name: outcome.tensor for outcome in outcomes if outcome.tensor is not None}
+    if not findings.failed:
+        merged = [outcome for outcome in outcomes if outcome.method]
+        names = {name for outcome in merged for _, name in [(None, outcome.name), *outcome.inputs]}
+        resolver.report_unused({task.segment for task in work.tasks if task.segment}, names)
+        maker.report_unused()
+        settle_ties(tensors, config, findings)
+        if not tensors:
+            findings.fault(f"{stage.document.where()}: The result would hold no tensors.")
+
+    checkpoint = Checkpoint(
+        tensors,
+        config or None,
+        donor.checkpoint.files,
+        name=recipe.name
+        or f"the {recipe.merge_method} merge of {counted(len(cast.merged), 'model')}",
+        inputs=frozenset().union(*(model.checkpoint.inputs for model in cast.everyone)),
+    )
+    return StagePlan(stage, cast, outcomes, checkpoint)
+
+
+def _fit_together(stage: Stage, cast: Cast, config: Json, findings: Findings) -> Model:
+    """Choose the model that gives the head, and give all models its names. Return it."""
+    named, giver = stage.recipe.head_from, cast.donor
+    if isinstance(named, Reference):
+        giver = cast[named]
+    elif named and not cast.base:
+        findings.fault(f"{stage.document.where('head_from')}: There is no `base_model`.")
+    heads = Heads(list(dict.fromkeys([*cast.merged, giver])), stage.recipe.roles)
+    if giver not in cast.merged:
+        findings.fault(
+            f"{stage.document.where('head_from')}: {giver.name} is not one of the merged models."
+        )
+    elif named is None:
+        with findings.collecting(stage.document.where("merge_method")):
+            giver = heads.giver(cast.donor, cast.base)
+    align_names(cast.everyone, giver, findings)
+    cast.headed = heads.keep_only(giver, named is not None, findings)
+    if config:
+        heads.describe_in(config, giver, cast.donor, named is not None)
+    return giver
+
+
+def _have_names_in_common(cast: Cast, giver: Model, findings: Findings) -> bool:
+    related = True
+    for model in cast.merged:
+        if not model.tensors.keys() & giver.tensors.keys():
+            related = False
+            ours, theirs = (next(iter(m.tensors), "nothing") for m in (giver, model))
+            findings.fault(
+                f"{giver.name} and {model.name} have no tensor name in common: one begins with "
+                f"{ours}, and the other with {theirs}. Only models of one architecture can be "
+                f"merged."
+            )
+    return related

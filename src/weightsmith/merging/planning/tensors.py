@@ -1,0 +1,249 @@
+"""Making one tensor of the result: merged, copied or dropped, and never without a word."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from weightsmith.errors import warn
+from weightsmith.merging.architecture.layers import in_layer
+from weightsmith.merging.architecture.model import Model
+from weightsmith.merging.architecture.roles import Role, is_derived, is_token_head, role_of
+from weightsmith.merging.findings import Findings
+from weightsmith.merging.methods import METHODS
+from weightsmith.merging.methods.method import Inputs, Method, WholeModel
+from weightsmith.merging.planning.cast import Cast
+from weightsmith.merging.planning.parameters import Resolver
+from weightsmith.merging.planning.segments import Segment, Source, Task
+from weightsmith.merging.recipe.reading import Stage
+from weightsmith.merging.recipe.references import Reference
+from weightsmith.weights.dtypes import DType, promote
+from weightsmith.weights.expressions import Deferred
+from weightsmith.weights.naming import core_name
+from weightsmith.weights.statistics import count_nonzero
+from weightsmith.weights.steps import clamp, mean, rounded
+from weightsmith.weights.structure import View
+from weightsmith.weights.tensor import LazyTensor
+
+_RULE = "Add a rule, such as `tensors: [{filter: PART_OF_NAME, use: base}]`"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    name: str
+    tensor: LazyTensor | None  # None if it is dropped
+    remark: str = ""  # what happens to it, unless it is merged from all the inputs
+    method: Method | None = None
+    inputs: Sequence[tuple[Model, str]] = ()  # without the base
+
+
+class TensorMaker:
+    def __init__(
+        self,
+        stage: Stage,
+        cast: Cast,
+        resolver: Resolver,
+        equal: Callable[[LazyTensor, LazyTensor], bool],
+        findings: Findings,
+    ) -> None:
+        self._recipe, self._where = stage.recipe, stage.document.where
+        self._method = METHODS[stage.recipe.merge_method]
+        self._cast = cast
+        self._resolver = resolver
+        self._equal = equal
+        self._findings = findings
+        self._whole_model = WholeModel()
+        self._made: dict[Hashable, LazyTensor] = {}
+        self._rules_used: set[int] = set()
+
+    def make(self, task: Task) -> Outcome:
+        for number, rule in enumerate(self._recipe.tensors):
+            if rule.matches(task.name):
+                self._rules_used.add(number)
+                return self._by_rule(task, rule.use, self._where("tensors", number))
+        if task.segment is None:
+            model = next(model for model in self._cast.merged if task.name in model.tensors)
+            self._findings.doubt(
+                f"No module or slice of the recipe covers these, so they are copied from "
+                f"{model.name}.",
+                task.name,
+            )
+            return self._copy(task, model, task.name, "not covered by the recipe")
+        segment, names = task.segment, task.input_names
+        present = {s: s.model.tensors[name] for s, name in names.items() if name in s.model.tensors}
+        lead = segment.base if segment.base in present else next(iter(present))
+        assert lead is not None
+        if is_derived(task.name) and len(present) < len(names):
+            if not any(source.model is self._cast.donor for source in present):
+                self._findings.note(
+                    "Buffers that the model computes itself are left out.", task.name
+                )
+                return Outcome(task.name, None, "dropped: the model computes it")
+            return self._copy(task, lead.model, names[lead], "the model computes it")
+        if not self._fit(task.name, lead, present):
+            return Outcome(task.name, None)
+        if not present[lead].dtype.is_float or not present[lead].size or is_derived(task.name):
+            return self._copy_constant(task, lead, present)
+        return self._merge(task, segment, lead, present)
+
+    def report_unused(self) -> None:
+        for number, rule in enumerate(self._recipe.tensors):
+            if number not in self._rules_used:
+                where = self._where("tensors", number)
+                self._findings.doubt(f"{where}: The filter `{rule.filter}` matches no tensor.")
+
+    def _by_rule(self, task: Task, use: str | Reference, where: str) -> Outcome:
+        if use == "drop":
+            return Outcome(task.name, None, "dropped by a rule")
+        model = self._cast[use] if isinstance(use, Reference) else self._cast.base
+        if model is None:
+            self._findings.fault(
+                f"{where}: `use: base` needs a `base_model`. Name a model instead."
+            )
+            return Outcome(task.name, None)
+        names = sorted(task.input_names.items(), key=lambda item: item[0].model is not model)
+        name = names[0][1] if names else task.name
+        if name not in model.tensors:
+            self._findings.doubt(f"{where}: {model.name} lacks these, so they are dropped.", name)
+            return Outcome(task.name, None, f"dropped by a rule, as {model.name} lacks it")
+        expected = self._cast.donor.tensors.get(name, model.tensors[name]).shape
+        if self._cast.donor.config and expected != model.tensors[name].shape:
+            self._findings.fault(
+                f"{where}: The shapes in {model.name} do not fit the config of "
+                f"{self._cast.donor.name}. To take another head, use `head_from`.",
+                f"{name} is {list(model.tensors[name].shape)}, not {list(expected)}",
+            )
+        return self._copy(task, model, name, "by a rule")
+
+    def _fit(self, name: str, lead: Source, present: dict[Source, LazyTensor]) -> bool:
+        fits, x = True, present[lead]
+        for source, y in present.items():
+            if x.shape != y.shape or x.dtype.is_float != y.dtype.is_float:
+                fits = False
+                found = (list(x.shape), list(y.shape)) if x.shape != y.shape else (x.dtype, y.dtype)
+                self._findings.fault(
+                    f"Tensors of {lead.model.name} and {source.model.name} differ in shape or "
+                    f"kind. Merge only models of one architecture. {_RULE}, to skip a few.",
+                    f"{name} is {found[0]} and {found[1]}",
+                )
+        return fits
+
+    def _copy_constant(
+        self, task: Task, lead: Source, present: dict[Source, LazyTensor]
+    ) -> Outcome:
+        counter = task.name.endswith("num_batches_tracked")
+        if not counter and not all(self._equal(present[lead], x) for x in present.values()):
+            self._findings.doubt(
+                f"Tensors that are not weights differ between the models, and those of "
+                f"{lead.model.name} are kept.",
+                task.name,
+            )
+        return self._copy(task, lead.model, task.input_names[lead], "not a weight")
+
+    def _merge(
+        self, task: Task, segment: Segment, lead: Source, present: dict[Source, LazyTensor]
+    ) -> Outcome:
+        experts = [source for source in segment.experts if source in present]
+        lacking = [source for source in segment.sources if source not in present]
+        runs = bool(experts) and self._method.accepts(len(experts)) and segment.base not in lacking
+        # A lone tensor is no merge, whatever weight its model has among the others.
+        runs = runs and not (lacking and len(present) == 1)
+        averaged = not runs and len(present) > 1 and segment.base not in present
+        remark = ""
+        if lacking:
+            names = ", ".join(source.model.name for source in present)
+            action = "merged from" if runs else "averaged over" if averaged else "copied from"
+            remark = f"{action} {names if runs or averaged else lead.model.name}"
+            self._report_lacking(task, lacking, remark)
+            remark += f": absent in {', '.join(source.model.name for source in lacking)}"
+        xs = list(present.values())
+        dtype = self._result_type(xs)
+        if averaged:
+            tensor = self._once(task, xs, lambda: rounded(mean(xs), dtype))
+            return Outcome(task.name, tensor, remark)
+        if not runs:
+            copied = self._copy(task, lead.model, task.input_names[lead], "no other input")
+            return Outcome(task.name, copied.tensor, remark or copied.remark)
+        method = self._resolver.method_for(task, segment, experts)
+        if method is None:
+            return Outcome(task.name, None)
+
+        def defer() -> LazyTensor:
+            inputs = Inputs(
+                task.name,
+                present[segment.base] if segment.base else None,
+                [present[source] for source in experts],
+                [source.model for source in experts],
+                self._recipe.seed,
+                self._whole_model,
+            )
+            self._whole_model.members.append((method, inputs))
+            return Deferred(xs[0].shape, dtype, xs, partial(_compute, method, inputs, dtype))
+
+        used = [(source.model, task.input_names[source]) for source in experts]
+        return Outcome(task.name, self._once(task, [*xs, method], defer), remark, method, used)
+
+    def _report_lacking(self, task: Task, lacking: Sequence[Source], action: str) -> None:
+        for source in lacking:
+            model, name = source.model, task.input_names[source]
+            place, role = in_layer(name), role_of(name, self._recipe.roles)
+            if role is Role.HEAD or "pooler." in name:
+                needed = is_token_head(name) and model.setting("tie_word_embeddings") is False
+                needed = needed and self._recipe.head_from is None and model in self._cast.headed
+            elif place:
+                needed = place.stack in model.stacks
+            else:
+                root = core_name(name).partition(".")[0]
+                needed = root in {core_name(other).partition(".")[0] for other in model.tensors}
+                needed = needed or (
+                    role is not None
+                    and root == core_name(name).rpartition(".")[0]
+                    and "/" not in name
+                )
+            if needed:
+                self._findings.fault(
+                    f"{model.name} lacks tensors that other inputs have, so it is damaged or of "
+                    f"another architecture. {_RULE}, to go on without merging them.",
+                    name,
+                )
+            elif role is Role.HEAD and (model not in self._cast.headed):
+                self._findings.note(f"The head is {action}.", task.name)
+            else:
+                self._findings.doubt(
+                    f"{model.name} lacks some tensors, so they are {action}.", name
+                )
+
+    def _copy(self, task: Task, model: Model, name: str, reason: str) -> Outcome:
+        x = model.tensors[name]
+
+        def convert() -> LazyTensor:
+            result = rounded(x, self._result_type([x])) if x.dtype.is_float else x
+            return View(x, x.shape) if result is x else result
+
+        tensor = self._once(task, [x], convert)
+        return Outcome(task.name, tensor, f"copied from {model.name}: {reason}")
+
+    def _once(
+        self, task: Task, key: Sequence[Hashable], make: Callable[[], LazyTensor]
+    ) -> LazyTensor:
+        """What is tied in every input stays tied. A repeated layer is a layer of its own."""
+        if any(name != task.name for name in task.input_names.values()):
+            return make()
+        if tuple(key) not in self._made:
+            self._made[tuple(key)] = make()
+        return self._made[tuple(key)]
+
+    def _result_type(self, xs: Sequence[LazyTensor]) -> DType:
+        return self._recipe.out_dtype or self._recipe.dtype or promote(x.dtype for x in xs)
+
+
+def _compute(method: Method, inputs: Inputs, dtype: DType) -> LazyTensor:
+    result = rounded(method.merge(inputs), dtype)
+    if inputs.name.endswith("running_var") and count_nonzero(clamp(result, -math.inf, 0)):
+        warn(
+            f"{inputs.name} is a variance, but is negative after merging, so the model will give "
+            "NaNs. Add `tensors: [{filter: running_, use: base}]`, or use smaller weights."
+        )
+    return result

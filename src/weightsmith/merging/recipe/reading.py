@@ -1,0 +1,139 @@
+"""From a file or a mapping to validated recipes, with a word on each key that has no effect."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from weightsmith.config.documents import Document, Keys, read_documents
+from weightsmith.config.spec import validate
+from weightsmith.errors import InputError, suggestion
+from weightsmith.merging.findings import Findings
+from weightsmith.merging.methods import METHODS
+from weightsmith.merging.recipe.schema import ModelEntry, Part, Recipe
+
+_OTHER_PROGRAMS = {
+    "mergekit-moe": ("experts", "gate_mode"),
+    "mergekit-evolve": ("genome",),
+    "bakllama": ("layer_slices",),
+}
+_INDEPENDENT_KEYS = ("dtype", "out_dtype", "seed", "chat_template", "name")
+
+
+@dataclass(frozen=True)
+class Stage:
+    recipe: Recipe
+    document: Document
+
+
+def recipe_documents(source: str | os.PathLike[str] | Mapping[str, Any]) -> list[Document]:
+    if isinstance(source, Mapping):
+        return [Document(dict(source), "the recipe")]
+    documents = read_documents(Path(source).expanduser())
+    if not documents:
+        raise InputError(f"{source} is empty. A recipe needs `merge_method` and `models`.")
+    return documents
+
+
+def read_stages(documents: list[Document], findings: Findings) -> list[Stage]:
+    """The stages that can be planned. If one cannot, its faults are raised."""
+    stages = []
+    for document in documents:
+        with findings.collecting():
+            stages.append(Stage(_recipe(document, findings), document))
+            _check_keys(stages[-1], findings)
+    if len(stages) < len(documents):
+        findings.report()
+    return stages
+
+
+def _recipe(document: Document, findings: Findings) -> Recipe:
+    data = document.data
+    if not isinstance(data, dict):
+        raise InputError(
+            f"{document.where()}: A recipe is a mapping with keys such as `merge_method` and "
+            f"`models`, but this is {data!r:.60}."
+        )
+    for program, keys in _OTHER_PROGRAMS.items():
+        for key in keys:
+            if key in data and not data.keys() & {"models", "slices", "modules"}:
+                raise InputError(
+                    f"{document.where(key)}: `{key}` shows that this is a {program} file. "
+                    f"weightsmith runs only mergekit-yaml recipes; run this one with {program}."
+                )
+    try:
+        return validate(Recipe, document)
+    except InputError as error:
+        # Planning can do without some keys, and so find the remaining faults in the same run.
+        rest = {key: value for key, value in data.items() if key not in _INDEPENDENT_KEYS}
+        try:
+            recipe = validate(Recipe, replace(document, data=rest))
+        except InputError:
+            for key in data.keys() - Recipe.key_names():
+                if hint := suggestion(str(key), Recipe.key_names() - data.keys()):
+                    findings.fault(f"{document.where(key)}: There is no key `{key}`.{hint}")
+            raise error from None
+        for problem in error.problems:
+            findings.fault(problem)
+        return recipe
+
+
+def parts(part: object, keys: Keys = ()) -> Iterator[tuple[Part, Keys]]:
+    """Every mapping in a recipe, with its place."""
+    if isinstance(part, Part):
+        yield part, keys
+        for name in type(part).model_fields:
+            yield from parts(getattr(part, name), (*keys, name))
+    elif isinstance(part, tuple | dict):
+        for key, item in part.items() if isinstance(part, dict) else enumerate(part):
+            yield from parts(item, (*keys, key))
+
+
+def _check_keys(stage: Stage, findings: Findings) -> None:
+    recipe, document = stage.recipe, stage.document
+    method = METHODS[recipe.merge_method]
+
+    def ignored(keys: Keys, reason: str) -> None:
+        findings.doubt(
+            f"{document.where(*keys)}: `{keys[-1]}` is ignored. {reason.strip()}".strip()
+        )
+
+    def home(key: str) -> str:
+        if key in Recipe.key_names():
+            return "It belongs at the top level."
+        if key == "layer_range":
+            return "It belongs beside `model`, in the `sources` of a slice."
+        if key in ("filter", "value"):
+            return "It belongs in a list under a parameter. Check its indentation."
+        if key in ("tokens", "pad_to_multiple_of", "source"):
+            return "It belongs under `tokenizer`."
+        return ""
+
+    for keys in document.repeated:
+        if keys not in document.anchored or keys[0] in Recipe.key_names():
+            findings.doubt(
+                f"{document.where(*keys)}: `{keys[-1]}` is given twice. This one counts."
+            )
+    for part, keys in parts(recipe):
+        for key in part.model_extra or {}:
+            if key in method.key_names():
+                ignored((*keys, key), "It belongs under `parameters`.")
+            elif keys or (key,) not in document.anchored:  # a made-up key may just hold anchors
+                hint = suggestion(key, [*part.key_names(), *method.key_names()])
+                ignored((*keys, key), home(key) or f"There is no such key here.{hint}")
+        for key in getattr(part, "parameters", ()):
+            if key not in method.key_names():
+                hint = (
+                    suggestion(key, method.key_names())
+                    or f" It has: {', '.join(method.key_names())}."
+                )
+                reason = (
+                    f"{recipe.merge_method} has no such parameter.{hint * bool(method.key_names())}"
+                )
+                ignored((*keys, "parameters", key), home(key) or reason)
+            elif isinstance(part, ModelEntry) and not method.is_per_model(key):
+                reason = "All models share it, so it belongs in the top-level `parameters`."
+                ignored((*keys, "parameters", key), reason)

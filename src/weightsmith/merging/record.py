@@ -1,0 +1,127 @@
+"""What a merge leaves beside its weights: the recipe that rebuilds it, and a model card."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from weightsmith._version import VERSION
+from weightsmith.config.documents import write_documents
+from weightsmith.merging.methods import METHODS
+from weightsmith.merging.planning.stage import StagePlan
+from weightsmith.merging.recipe.references import Reference
+from weightsmith.merging.recipe.schema import FORMAT, Part
+from weightsmith.merging.recipe.settings import Setting
+from weightsmith.weights.checkpoint import Checkpoint
+from weightsmith.weights.dtypes import DType
+from weightsmith.weights.locations import Location
+from weightsmith.weights.output.layout import MODEL_CARD, RECIPE
+
+_IN_HUB_CACHE = re.compile(r"/models--([\w.-]+?)--([\w.-]+)/snapshots/")
+
+
+def record_files(plans: Sequence[StagePlan]) -> dict[str, bytes]:
+    stages = {plan.checkpoint: plan.stage.recipe.name for plan in plans}
+    recipes = [_resolved(plan, stages) for plan in plans]
+    inputs = [
+        m.checkpoint for plan in plans for m in plan.cast.everyone if m.checkpoint not in stages
+    ]
+    heading = "# `weightsmith merge` on this file writes the same weights again.\n"
+    if not all(checkpoint.locations for checkpoint in inputs):
+        heading = "# Models in angle brackets were given in memory. Name them to run this again.\n"
+    texts = {
+        RECIPE: heading + write_documents(recipes),
+        MODEL_CARD: _card(plans[-1], list(dict.fromkeys(inputs))),
+    }
+    return {name: text.encode(errors="backslashreplace") for name, text in texts.items()}
+
+
+def _resolved(plan: StagePlan, stages: dict[Checkpoint, str | None]) -> dict[str, Any]:
+    recipe = plan.stage.recipe
+    known = METHODS[recipe.merge_method].key_names()
+
+    def plain(value: Any, key: str = "") -> Any:
+        if isinstance(value, Part):
+            given = [name for name in type(value).model_fields if name in value.model_fields_set]
+            return {name: plain(getattr(value, name), name) for name in given}
+        if isinstance(value, dict):
+            return {k: plain(v) for k, v in value.items() if key != "parameters" or k in known}
+        if isinstance(value, Reference):
+            checkpoint = plan.cast[value].checkpoint
+            return _reference(checkpoint, value.override_architecture, stages)
+        if isinstance(value, Setting):
+            return _setting(value)
+        if isinstance(value, tuple):
+            return list(map(plain, value))
+        return str(value) if isinstance(value, DType) else value
+
+    stamp = {"format": FORMAT, "version": VERSION}
+    return {"merge_method": None, **plain(recipe), "seed": recipe.seed, "weightsmith": stamp}
+
+
+def _reference(
+    checkpoint: Checkpoint, architecture: str | None, stages: dict[Checkpoint, str | None]
+) -> Any:
+    if checkpoint in stages:
+        return stages[checkpoint]
+    if not checkpoint.locations:
+        return f"<{checkpoint.name}>"
+    model, *adapters = checkpoint.locations
+    if not adapters and not architecture and not re.search("[+@]", model.name):
+        return f"{model.name}@{model.revision}" if model.revision else model.name
+    mapping: dict[str, Any] = {
+        key: {"path": place.name, **({"revision": place.revision} if place.revision else {})}
+        for key, place in zip(("model", "lora"), checkpoint.locations, strict=False)
+    }
+    return mapping | ({"override_architecture": architecture} if architecture else {})
+
+
+def _setting(setting: Setting) -> Any:
+    values = [e.values[0] if len(e.values) == 1 else list(e.values) for e in setting.entries]
+    if len(values) == 1 and setting.entries[0].filter is None:
+        return values[0]
+    entries = zip(setting.entries, values, strict=True)
+    return [
+        {"filter": "*" if e.filter is None else e.filter, "value": v} for e, v in entries
+    ] or None
+
+
+def _hub_id(location: Location) -> str | None:
+    cached = _IN_HUB_CACHE.search(location.name)
+    return location.name if location.revision else cached and f"{cached[1]}/{cached[2]}"
+
+
+def _card(plan: StagePlan, inputs: Sequence[Checkpoint]) -> str:
+    """Local models appear by their last name only, since a card is made to be published."""
+    ids = [_hub_id(location) for checkpoint in inputs for location in checkpoint.locations]
+    metadata: dict[str, Any] = {"base_model": list(dict.fromkeys(filter(None, ids)))}
+    if len(metadata["base_model"]) > 1:
+        metadata["base_model_relation"] = "merge"
+    if "model_type" in (plan.checkpoint.config or {}):
+        is_encoder = "modules.json" in plan.checkpoint.files
+        metadata["library_name"] = "sentence-transformers" if is_encoder else "transformers"
+    metadata["tags"] = ["merge", "weightsmith"]
+    lines = []
+    for checkpoint in inputs:
+        names = " + ".join(map(_mention, checkpoint.locations)) or _code(checkpoint.name)
+        is_base = plan.cast.base and plan.cast.base.checkpoint is checkpoint
+        lines.append(f"- {names}{' (base)' if is_base else ''}\n")
+    return (
+        f"---\n{write_documents([metadata])}---\n\n# Merged model\n\n"
+        f"Made with weightsmith {VERSION} by the `{plan.stage.recipe.merge_method}` method, "
+        f"from:\n\n{''.join(lines)}\n[{RECIPE}]({RECIPE}) holds the settings, revisions and seed.\n"
+    )
+
+
+def _mention(location: Location) -> str:
+    if hub_id := _hub_id(location):
+        return f"[{_code(hub_id)}](https://huggingface.co/{hub_id})"
+    return _code(location.name.rpartition("/")[2])
+
+
+def _code(text: str) -> str:
+    """A Markdown code span, in which any text stays text."""
+    text = "".join(character if character.isprintable() else " " for character in text)
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"

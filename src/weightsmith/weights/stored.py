@@ -1,0 +1,53 @@
+"""Opening a model's files as they are stored."""
+
+from __future__ import annotations
+
+import os
+import re
+from pathlib import Path
+
+from weightsmith.errors import InputError
+from weightsmith.weights.checkpoint import Checkpoint
+from weightsmith.weights.files import Folder, LocalFile, LocalFolder
+from weightsmith.weights.formats.side_files import find_side_files, module_folders, read_config
+from weightsmith.weights.formats.weight_files import (
+    INDEX,
+    STANDARD_NAME,
+    read_entry,
+    read_modules,
+    read_weight_file,
+    read_weights,
+)
+from weightsmith.weights.locations import Location, local_path, open_hub_folder
+
+
+def open_stored(location: Location, beside: Path | None = None) -> Checkpoint:
+    location = location.parsed(beside)
+    path = local_path(location.name, beside)
+    if path is None:
+        return _open_folder(open_hub_folder(location))
+    if path.is_dir():
+        return _open_folder(LocalFolder(path))
+    if path.name.endswith(INDEX) or re.fullmatch(r"(\w+_)?model\.(safetensors|bin)", path.name):
+        # It is the weights of its folder, so the config and tokenizer there are its own.
+        return _open_folder(LocalFolder(path.parent), path.name)
+    if STANDARD_NAME.fullmatch(path.name) and not path.stem.endswith("-of-00001"):
+        raise InputError(f"{path} is only one shard of a model. Name its folder instead.")
+    tensors = read_weight_file(LocalFile(path))
+    return Checkpoint(tensors, name=str(path), locations=(Location(str(path.absolute())),))
+
+
+def _open_folder(folder: Folder, entry: str | None = None) -> Checkpoint:
+    tensors = read_entry(folder, entry) if entry else read_weights(folder)
+    config = read_config(folder)
+    files = find_side_files(folder, config)
+    tensors |= read_modules(folder, module_folders(files))
+    place = folder.label.partition("@")[0] if folder.revision else folder.location / (entry or "")
+    return Checkpoint(
+        tensors,
+        config,
+        files,
+        name=os.path.join(folder.label, entry) if entry else folder.label,
+        locations=(Location(str(place), folder.revision),),
+        inputs=frozenset([folder.location]),
+    )

@@ -1,0 +1,55 @@
+"""Recognising live tensors and modules, without importing torch, and wrapping them."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import numpy as np
+
+from weightsmith.errors import InputError
+from weightsmith.weights.arrays import ArrayTensor
+from weightsmith.weights.tensor import LazyTensor
+
+
+def is_module(value: object) -> bool:
+    torch = sys.modules.get("torch")  # whoever holds a module has imported it
+    return torch is not None and isinstance(value, torch.nn.Module)
+
+
+def is_torch_tensor(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def lazy_tensors(values: Mapping[str, Any]) -> dict[str, LazyTensor]:
+    """Wrap live tensors without copying them. Those that are the same memory become tied."""
+    tensors = {}
+    shared: dict[Hashable, LazyTensor] = {}
+    for name, value in values.items():
+        if not isinstance(name, str):
+            raise InputError(f"Tensor names must be strings, but one is {name!r}.")
+        if name.endswith("_extra_state") and not hasattr(value, "shape"):
+            continue
+        try:
+            tensor, place = _wrap(name, value)
+        except InputError as error:
+            raise InputError(f"{name}: {error}") from error
+        tensors[name] = shared.setdefault(place, tensor) if tensor.size else tensor
+    return tensors
+
+
+def _wrap(name: str, value: Any) -> tuple[LazyTensor, Hashable]:
+    if isinstance(value, LazyTensor):
+        return value, value
+    if is_torch_tensor(value):
+        from weightsmith.weights.live import TorchTensor
+
+        tensor = TorchTensor(value, name)
+        return tensor, tensor.place
+    if not isinstance(value, np.ndarray | np.generic):
+        raise InputError(f"It is a {type(value).__name__}, not a torch tensor or a NumPy array.")
+    array = np.asarray(value)
+    place = array.ctypes.data, array.shape, array.strides, array.dtype
+    return ArrayTensor(array, name=name), place
