@@ -32,7 +32,9 @@ class Settings:
     threads: int | None = None
     max_memory: int = 256_000_000
     backend: Backend | None = None
-    block_bytes: int = 2 << 20  # of all the buffers of one block; results do not depend on it
+    # Results depend on neither of these.
+    block_bytes: int = 16 << 20  # of the buffers that Python fills or reads between kernel calls
+    chunk_bytes: int = 3 << 20  # of those that a kernel moves to and from files, within the cache
     check_finite: bool = True
 
 

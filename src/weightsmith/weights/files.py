@@ -6,6 +6,7 @@ import os
 import stat
 import weakref
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
 from pathlib import Path
 
 from weightsmith.errors import InputError
@@ -17,7 +18,7 @@ class Handle:
     """An open file, closed when its last user lets go of it."""
 
     def __init__(self, descriptor: int, label: str) -> None:
-        self._descriptor = descriptor
+        self.descriptor = descriptor
         self._label = label
         weakref.finalize(self, os.close, descriptor)
 
@@ -25,18 +26,37 @@ class Handle:
         rest = memoryview(out) if isinstance(out, bytearray) else out.data.cast("B")
         while rest:
             try:
-                count = os.preadv(self._descriptor, [rest[: 1 << 30]], offset)
+                count = os.preadv(self.descriptor, [rest[: 1 << 30]], offset)
             except OSError as error:
-                raise InputError(f"Cannot read {self._label}: {error.strerror}.") from error
+                raise self.unreadable(error) from error
             if not count:
-                raise InputError(f"{self._label} ends early, at byte {offset:,}. Copy it again.")
+                raise self.unreadable(None)
             rest, offset = rest[count:], offset + count
 
     def write(self, offset: int, data: Array) -> None:
         rest = data.data.cast("B")
         while rest:
-            count = os.pwrite(self._descriptor, rest, offset)
+            count = os.pwrite(self.descriptor, rest, offset)
             rest, offset = rest[count:], offset + count
+
+    def unreadable(self, error: OSError | None) -> InputError:
+        cause = error.strerror if error else "it has become shorter since it was loaded"
+        return InputError(f"Cannot read {self._label}: {cause}.")
+
+
+@dataclass(frozen=True)
+class Extent:
+    """A tensor's place in an open file. It is a `Reader`, and one that a kernel can run itself."""
+
+    handle: Handle
+    offset: int
+    itemsize: int
+
+    def __call__(self, start: int, out: Array) -> None:
+        self.handle.read_into(self.offset + start * self.itemsize, out)
+
+    def write(self, start: int, block: Array) -> None:
+        self.handle.write(self.offset + start * self.itemsize, block)
 
 
 class File(ABC):
@@ -142,5 +162,4 @@ class FileTensor(LazyTensor):
         return f"{self.name} in {self.file.label}"
 
     def open(self) -> Reader:
-        handle, offset, itemsize = self.file.open(), self.offset, self.dtype.itemsize
-        return lambda start, out: handle.read_into(offset + start * itemsize, out)
+        return Extent(self.file.open(), self.offset, self.dtype.itemsize)

@@ -27,7 +27,7 @@ def plain_values(model: Any) -> Mapping[str, Any]:
 
 
 def deliver(result: Checkpoint, like: Any, device: Any) -> dict[str, Any]:
-    """Compute a result as the kind of values that `like` holds. NaNs spread, as they do in torch."""
+    """Compute a result as the kind of values that `like` holds. NaNs spread, as in torch."""
     values = plain_values(like)
     first = next(iter(values.values()), None)
     models = {tensor: values.get(name, first) for name, tensor in result.items()}

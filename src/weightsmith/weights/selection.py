@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from weightsmith.errors import InputError
 from weightsmith.weights.dtypes import Array, DType, promote
 from weightsmith.weights.engine import running
 from weightsmith.weights.expressions import Sink, store
@@ -55,7 +56,7 @@ def find_cuts(scores: Tensors, counts: Sequence[int]) -> list[Cut]:
         searches = [_Search(x, count, capacity) for x, count in zip(scores, counts, strict=True)]
         pending = [search for search in searches if search.cut is None]
         if pending and size > SMALL:
-            samples = sample([search.score for search in pending], min(size // 128, capacity))
+            samples = sample([search.score for search in pending], min(size // 256, capacity))
             for search, runs in zip(pending, samples, strict=True):
                 search.narrow(np.abs(runs), search.count / size)
         while pending:
@@ -107,16 +108,17 @@ class _Search:
 
     def narrow(self, runs: Array, share: float) -> None:
         """Set the window around the value that `share` of these magnitudes exceed."""
-        ordered = np.sort(runs, axis=None)
+        ordered = runs.flatten()
         centre = min(int((1 - share) * len(ordered)), len(ordered) - 1)
+        ordered.partition(centre)
         # Neighbours are alike, so the error is judged from how much the runs disagree.
         spread = (runs > ordered[centre]).mean(axis=1).std() / math.sqrt(len(runs))
         error = max(spread * len(ordered), math.sqrt(len(ordered) * share * (1 - share)))
         margin = min(int(SIGMAS * error) + 4, len(ordered) // 4)
         low, high = centre - margin, centre + margin
         self.window = (
-            float(ordered[low]) if low >= 0 else self.bounds[0],
-            float(ordered[high]) if high < len(ordered) else self.bounds[1],
+            _nth(ordered[: centre + 1], low) if low >= 0 else self.bounds[0],
+            _nth(ordered[centre:], margin) if high < len(ordered) else self.bounds[1],
         )
 
     def record(self, span: range, counts: list[float], between: Array) -> None:
@@ -147,8 +149,7 @@ class _Search:
             self.cut = self._break_ties(size, wanted, counts[:, place], seen)
         elif complete:
             values = np.concatenate([block.between for block in seen])
-            values.partition(len(values) - wanted)
-            size = float(values[-wanted])
+            size = _nth(values, len(values) - wanted)
             wanted -= int(np.count_nonzero(values[-wanted:] > size))
             equal = np.array([np.count_nonzero(block.between == size) for block in seen])
             self.cut = self._break_ties(size, wanted, equal, seen)
@@ -167,11 +168,18 @@ class _Search:
         if so_far[index] == wanted:
             return Cut(size, seen[index].span.stop)
         sweep = Sweep([store(self.score, promote([self.score.dtype, DType.float32]))])
-        positions = [
-            block.start + np.flatnonzero(np.abs(block.buffers[0][: block.size]) == size)
-            for block in sweep.blocks(seen[index].span)
-        ]
-        return Cut(size, int(np.concatenate(positions)[wanted - so_far[index] - 1]) + 1)
+        wanted -= so_far[index - 1] if index else 0
+        for block in sweep.blocks(seen[index].span, grains=4):
+            ties = np.flatnonzero(np.abs(block.buffers[0][: block.size]) == size)
+            if wanted <= len(ties):
+                return Cut(size, block.start + int(ties[wanted - 1]) + 1)
+            wanted -= len(ties)
+        raise InputError("An input changed while it was being read. Run the merge again.")
+
+
+def _nth(values: Array, index: int) -> float:
+    values.partition(index)
+    return float(values[index])
 
 
 def _tally(searches: Sequence[_Search]) -> None:

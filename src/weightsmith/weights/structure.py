@@ -11,6 +11,7 @@ import numpy as np
 
 from weightsmith.weights.arrays import boxes
 from weightsmith.weights.dtypes import Array, DType
+from weightsmith.weights.files import Extent
 from weightsmith.weights.tensor import LazyTensor, Reader, Shape
 
 
@@ -27,6 +28,8 @@ class View(LazyTensor):
 
     def open(self) -> Reader:
         read = self.inputs[0].open()
+        if isinstance(read, Extent):
+            return Extent(read.handle, read.offset + self._start * read.itemsize, read.itemsize)
         return lambda start, out: read(self._start + start, out)
 
 

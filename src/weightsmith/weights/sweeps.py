@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from weightsmith.errors import NonFiniteError
 from weightsmith.weights.dtypes import RESULT_TYPES, Array, decode
 from weightsmith.weights.engine import current_engine, running
 from weightsmith.weights.expressions import Sink, store, translate
+from weightsmith.weights.files import Extent
 from weightsmith.weights.kernels.backend import named_backend
 from weightsmith.weights.kernels.program import FORMATS, TOTALS_PER_BUFFER, Memory, Op
 from weightsmith.weights.tensor import LazyTensor, Reader
@@ -32,40 +33,54 @@ class Block(NamedTuple):
 
 
 class Sweep:
-    """Feeds sinks whose operands all have one size. `row` asks for blocks of whole rows."""
+    """Feeds sinks whose operands all have one size.
 
-    def __init__(self, sinks: Sequence[Sink], row: int = 1) -> None:
+    `row` asks for blocks of whole rows. With `into`, the first sink is stored in that file.
+    """
+
+    def __init__(self, sinks: Sequence[Sink], row: int = 1, into: Extent | None = None) -> None:
         self._engine = engine = current_engine()
         self._sinks = sinks
+        self._into = into
         self.size = sinks[0].operands[0].size
         self.program, self._sources = program, sources = translate(sinks, row)
-        self._readers = [source.open() for source in sources]
+        self._readers = {index: x.open() for index, x in enumerate(sources, len(sinks))}
         backend = named_backend("numpy") if program.real.itemsize == 8 else engine.backend
         self._bind = backend.compile(program)
         self._scratch_bytes = backend.scratch_bytes(program)
+        ends = [(0, into), *self._readers.items()] if backend.moves_data else []
+        self._files = {index: end for index, end in ends if isinstance(end, Extent)}
 
-        grain_bytes = max(1, sum(self._buffer_bytes(program.grain)))
-        # A source may run a sweep of its own, in the same thread's share.
-        block_bytes = min(engine.settings.block_bytes, engine.share // 3)
-        grains = min(max(1, block_bytes // grain_bytes), GRAINS_PER_PIECE)
-        self.block_size = program.grain << (grains.bit_length() - 1)
+        sizes = [dtype.itemsize * length for dtype, length in self._layout(program.grain)]
         purpose = f"Working on rows of {program.row:,} elements from {len(sources)} tensors"
-        engine.require(grain_bytes + self._scratch_bytes, purpose)
+        engine.require(sum(sizes) + self._scratch_bytes, purpose)
+        moved = sum(sizes[index] for index in self._files)
+        room = engine.share // 4  # a source may run a sweep of its own, in the same share
+        self.block_size = self._fitting(min(engine.settings.block_bytes, room), sum(sizes) - moved)
+        self._chunk_size = self._fitting(min(engine.settings.chunk_bytes, room), moved)
+
+    def _fitting(self, room: int, grain_bytes: int) -> int:
+        grains = min(max(1, room // max(1, grain_bytes)), GRAINS_PER_PIECE)
+        return self.program.grain << (grains.bit_length() - 1)
 
     @property
     def pieces(self) -> list[range]:
         return split(range(self.size), self.program.grain * GRAINS_PER_PIECE)
 
-    def blocks(self, span: range) -> Iterator[Block]:
-        """Run on a span of whole rows."""
-        with self._workspace(min(self.block_size, len(span))) as run:
-            for part in split(span, self.block_size):
-                yield run([part])
+    def blocks(self, span: range, grains: int = GRAINS_PER_PIECE) -> Iterator[Block]:
+        """Run on a span of whole rows, at most `grains` grains at a time."""
+        step = min(self.block_size, grains * self.program.grain)
+        with self._workspace(min(step, len(span)), self._files) as run:
+            for part in split(span, step):
+                block = run([part])
+                if self._into and 0 not in self._files:
+                    self._into.write(block.start, block.buffers[0][: block.size])
+                yield block
 
     def scattered(self, spans: Sequence[range]) -> Iterator[Block]:
         """Run on short spans as if they were adjacent. Positions are off, so it only estimates."""
-        together = max(1, self.block_size // len(spans[0]))
-        with self._workspace(together * len(spans[0])) as run:
+        together = max(1, min(self.block_size, self._chunk_size) // len(spans[0]))
+        with self._workspace(together * len(spans[0]), {}) as run:
             for first in range(0, len(spans), together):
                 yield run(spans[first : first + together])
 
@@ -84,21 +99,20 @@ class Sweep:
                 layout.append((_FLOAT64, row if sink.op is Op.COLUMN_DOT else 0))
         return layout + [(source.dtype.storage, count) for source in self._sources]
 
-    def _buffer_bytes(self, count: int) -> list[int]:
-        return [dtype.itemsize * length for dtype, length in self._layout(count)]
-
     @contextmanager
-    def _workspace(self, count: int) -> Iterator[Callable[[Iterable[range]], Block]]:
-        layout, sinks = self._layout(count), len(self._sinks)
-        sizes = [dtype.itemsize * length for dtype, length in layout]
+    def _workspace(
+        self, count: int, files: Mapping[int, Extent]
+    ) -> Iterator[Callable[[Iterable[range]], Block]]:
+        layout, chunk = self._layout(count), min(count, self._chunk_size)
+        sizes = [t.itemsize * (chunk if i in files else n) for i, (t, n) in enumerate(layout)]
         with self._engine.borrow([self._scratch_bytes, *sizes]) as (scratch, *parts):
             buffers = [part.view(dtype) for part, (dtype, _) in zip(parts, layout, strict=True)]
             for sink, buffer in zip(self._sinks, buffers, strict=False):
                 if sink.op is Op.COLUMN_DOT:
                     buffer[:] = 0
-            totals = np.zeros((sinks, TOTALS_PER_BUFFER))
-            kernel = self._bind(Memory(buffers, totals, scratch))
-            inputs = list(zip(self._readers, buffers[sinks:], strict=True))
+            totals = np.zeros((len(self._sinks), TOTALS_PER_BUFFER))
+            kernel = self._bind(Memory(buffers, totals, scratch, files, chunk))
+            inputs = [(read, buffers[i]) for i, read in self._readers.items() if i not in files]
 
             def run(spans: Iterable[range]) -> Block:
                 size = 0
@@ -118,7 +132,7 @@ class Sweep:
         if step.op is Op.LOAD:
             values = decode(buffers[step.operands[0]][:size], dtype)
             source = self._sources[step.operands[0] - len(self._sinks)]
-            found = "a NaN" if np.isnan(values).any() else "an infinity"
+            found = "a NaN" if np.isnan(values[np.argmin(np.isfinite(values))]) else "an infinity"
             return f"{source.origin} holds {found}. Mend that model or leave it out."
         if dtype.name == "float16":
             return (
@@ -151,31 +165,17 @@ def evaluating_reader(tensor: LazyTensor) -> Reader:
     return read
 
 
-def stream(tensor: LazyTensor, consume: Callable[[int, Array], None]) -> None:
-    """Pass all of a tensor's stored elements to `consume(start, block)`, from several threads.
+def write_tensor(tensor: LazyTensor, into: Extent, wrote: Callable[[int], None]) -> None:
+    """Store a tensor in a file, and tell `wrote` the bytes of each block, from several threads."""
+    if tensor.dtype not in RESULT_TYPES:
 
-    Floating-point values are checked on the way, even if they are only copied.
-    """
-    if not tensor.size:
-        return
-    with running() as engine:
-        if tensor.dtype in RESULT_TYPES:
-            sweep = Sweep([store(tensor, tensor.dtype)])
+        def write(start: int, block: Array) -> None:
+            into.write(start, block)
+            wrote(block.nbytes)
 
-            def compute(piece: range) -> None:
-                for block in sweep.blocks(piece):
-                    consume(block.start, block.buffers[0][: block.size])
-
-            engine.workers.map(compute, sweep.pieces)
-            return
-        read, itemsize = tensor.open(), tensor.dtype.itemsize
-
-        def copy(span: range) -> None:
-            with engine.borrow([len(span) * itemsize]) as (memory,):
-                read(span.start, memory.view(tensor.dtype.storage))
-                consume(span.start, memory.view(tensor.dtype.storage))
-
-        engine.workers.map(copy, split(range(tensor.size), (1 << 20) // itemsize))
+        _copy(tensor, write)
+    else:
+        _compute(tensor, into, lambda block: wrote(block.size * into.itemsize))
 
 
 def materialize(tensor: LazyTensor, out: Array | None = None) -> Array:
@@ -185,5 +185,33 @@ def materialize(tensor: LazyTensor, out: Array | None = None) -> Array:
     def keep(start: int, block: Array) -> None:
         whole[start : start + len(block)] = block
 
-    stream(tensor, keep)
+    if tensor.dtype not in RESULT_TYPES:
+        _copy(tensor, keep)
+    else:
+        _compute(tensor, None, lambda block: keep(block.start, block.buffers[0][: block.size]))
     return whole
+
+
+def _compute(tensor: LazyTensor, into: Extent | None, consume: Callable[[Block], None]) -> None:
+    """Even floats that are only copied go through a program, which checks that they are finite."""
+
+    def compute(piece: range) -> None:
+        for block in sweep.blocks(piece):
+            consume(block)
+
+    if tensor.size:
+        with running() as engine:
+            sweep = Sweep([store(tensor, tensor.dtype)], into=into)
+            engine.workers.map(compute, sweep.pieces)
+
+
+def _copy(tensor: LazyTensor, consume: Callable[[int, Array], None]) -> None:
+    def copy(span: range) -> None:
+        with engine.borrow([len(span) * tensor.dtype.itemsize]) as (memory,):
+            read(span.start, memory.view(tensor.dtype.storage))
+            consume(span.start, memory.view(tensor.dtype.storage))
+
+    if tensor.size:
+        with running() as engine:
+            read = tensor.open()
+            engine.workers.map(copy, split(range(tensor.size), (1 << 20) // tensor.dtype.itemsize))

@@ -14,6 +14,7 @@ from weightsmith.weights.kernels.program import Kernel, Memory, Program
 
 class Backend(Protocol):
     name: str
+    moves_data: bool  # whether it reads and writes plain runs of a file itself
 
     def scratch_bytes(self, program: Program) -> int:
         """Working memory that one thread needs, beyond the buffers."""

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import ctypes
+import os
 from array import array
 from collections.abc import Callable
 from ctypes import c_int64, c_void_p
 from importlib.util import find_spec
 
 from weightsmith.weights.dtypes import Array
-from weightsmith.weights.kernels.program import Kernel, Memory, Program
+from weightsmith.weights.kernels.program import Kernel, Memory, Op, Program
 
 INSTRUCTION_SETS = ("portable", "avx2", "avx512")
+_TRANSFER_FAILED = -2
 
 
 def native_backends() -> list[NativeBackend]:
@@ -28,11 +30,14 @@ def native_backends() -> list[NativeBackend]:
 
 
 class NativeBackend:
+    moves_data = True
+
     def __init__(self, library: ctypes.CDLL, name: str) -> None:
         self.name = name
-        self._run = library[f"run_{name}"]
-        self._run.argtypes = [c_void_p, c_int64, c_int64]
-        self._run.restype = c_int64
+        self._run = ctypes.cast(library[f"run_{name}"], c_void_p).value or 0
+        self._run_block = library.run_block
+        self._run_block.argtypes = [c_void_p, c_int64, c_int64]
+        self._run_block.restype = c_int64
         self._multiply = library[f"multiply_{name}"]
         self._multiply.argtypes = [c_void_p] * 3 + [c_int64] * 3
         self._multiply.restype = None
@@ -56,16 +61,27 @@ class NativeBackend:
             program.check_finite,
         )
 
+        stores = {step.target for step in program.instructions if step.op is Op.STORE}
+
         def bind(memory: Memory) -> Kernel:
-            buffers = array("Q", map(_address, memory.buffers))
-            pointers = [table.buffer_info()[0] for table in (*tables, buffers)]
+            buffers, transfers = array("Q", map(_address, memory.buffers)), array("q")
+            for index, file in memory.files.items():
+                place = buffers[index], index, file.handle.descriptor, file.offset, file.itemsize
+                transfers.extend((*place, index in stores, 0))  # `transfer` in c/program.h
+            own = buffers, array("q", bytes(8 * len(buffers))), transfers
+            pointers = [self._run, *(table.buffer_info()[0] for table in (*tables, *own))]
             pointers += _address(memory.totals), _address(memory.scratch)
-            fields = array("Q", (*pointers, *sizes))  # `program` in c/program.h
-            address = fields.buffer_info()[0]
+            fields = array("Q", (*pointers, *sizes, len(memory.files), memory.chunk))  # `program`
 
             # The default argument keeps alive all that the pointers point to.
-            def run(start: int, count: int, _: object = (tables, buffers, fields, memory)) -> int:
-                return int(self._run(address, start, count))
+            def run(start: int, count: int, _: object = (tables, own)) -> int:
+                outcome: int = self._run_block(fields.buffer_info()[0], start, count)
+                if outcome == _TRANSFER_FAILED:
+                    errors = zip(memory.files.items(), transfers[6::7], strict=True)
+                    (index, extent), number = next(pair for pair in errors if pair[1])
+                    error = OSError(number, os.strerror(number)) if number > 0 else None
+                    raise error if error and index in stores else extent.handle.unreadable(error)
+                return outcome
 
             return run
 

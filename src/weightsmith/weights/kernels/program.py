@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum, auto
 from typing import NamedTuple
 
 from weightsmith.weights.dtypes import Array, DType
+from weightsmith.weights.files import Extent
 
 
 class Op(IntEnum):
@@ -96,3 +97,7 @@ class Memory(NamedTuple):
     buffers: Sequence[Array]
     totals: Array  # float64, a row for each buffer
     scratch: Array  # bytes, as many as the back end asked for
+    # Only for a back end that `moves_data`: the buffers that it fills from a file or writes to
+    # one itself. Those hold `chunk` elements, and the others a whole block.
+    files: Mapping[int, Extent]
+    chunk: int

@@ -21,6 +21,7 @@ from weightsmith.weights.kernels.program import (
 
 class NumpyBackend:
     name = "numpy"
+    moves_data = False
 
     def scratch_bytes(self, program: Program) -> int:
         # NumPy allocates for itself; asking for as much keeps that within the memory limit.

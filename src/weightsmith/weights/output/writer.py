@@ -10,13 +10,12 @@ from pathlib import Path
 
 from weightsmith.config.sizes import parse_size
 from weightsmith.weights.checkpoint import Checkpoint
-from weightsmith.weights.dtypes import Array
-from weightsmith.weights.files import File, Handle, LocalFile
+from weightsmith.weights.files import Extent, File, Handle, LocalFile
 from weightsmith.weights.formats.side_files import refuse_lfs_pointer
 from weightsmith.weights.output.destination import check_destination, staged_folder
 from weightsmith.weights.output.layout import Layout, Place, foreign_entries
 from weightsmith.weights.output.tensors import each_named
-from weightsmith.weights.sweeps import stream
+from weightsmith.weights.sweeps import write_tensor
 from weightsmith.weights.tensor import ancestry
 
 _COPY_BYTES = 1 << 20
@@ -48,25 +47,26 @@ def write_checkpoint(
             _copy(source, folder / name)
         done, lock = 0, threading.Lock()
 
-        def write_tensor(name: str, place: Place) -> None:
-            path, itemsize = folder / place.file, place.tensor.dtype.itemsize
-            # Closed with its last user: after a failure, other threads may still be writing.
-            handle = Handle(os.open(path, os.O_WRONLY), str(path))
+        def write(name: str, place: Place) -> None:
+            path = folder / place.file
 
-            def write(start: int, block: Array) -> None:
+            def wrote(count: int) -> None:
                 nonlocal done
-                handle.write(place.offset + start * itemsize, block)
                 written_to(path)
                 with lock:
-                    done += block.nbytes
+                    done += count
                     if progress:
                         progress(done, layout.tensor_bytes)
 
-            stream(place.tensor, write)
+            # Closed with its last user: after a failure, other threads may still be writing.
+            handle = Handle(os.open(path, os.O_WRONLY), str(path))
+            write_tensor(
+                place.tensor, Extent(handle, place.offset, place.tensor.dtype.itemsize), wrote
+            )
 
         if progress:
             progress(0, layout.tensor_bytes)
-        each_named(write_tensor, layout.places)
+        each_named(write, layout.places)
 
 
 def check_output(checkpoint: Checkpoint, out: Path, overwrite: bool) -> None:

@@ -5,6 +5,8 @@
 #define TARGET __attribute__((target("avx2,f16c,popcnt")))
 #define NAMED(name) name##_avx2
 #define WIDEN_HALVES(in) _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)(in)))
+#define WIDEN_BFLOATS(in)                                                                          \
+    (floats)((words)_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i *)(in))) << 16)
 #define NARROW_TO_HALVES(out, x)                                                                   \
     _mm_storeu_si128((__m128i *)(out), _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT))
 

@@ -5,12 +5,14 @@
 #define TARGET __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,popcnt")))
 #define NAMED(name) name##_avx512
 #define WIDEN_HALVES(in) _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)(in)))
+#define WIDEN_BFLOATS(in)                                                                          \
+    (floats)((words)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i *)(in))) << 16)
 #define NARROW_TO_HALVES(out, x)                                                                   \
     _mm256_storeu_si256((__m256i *)(out), _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT))
 
 #define APPEND(end, mask, values)                                                                  \
     __mmask16 set = _mm512_movepi32_mask((__m512i)(mask));                                         \
-    _mm512_storeu_ps(end, _mm512_maskz_compress_ps(set, values));                                  \
+    _mm512_storeu_ps(end, _mm512_mask_compress_ps(values, set, values));                           \
     end += __builtin_popcount(set)
 
 #include "interpreter.h"

@@ -34,14 +34,19 @@ KERNEL float from_byte(uint32_t code, enum format format) {
 
 KERNEL int finite_floats(const float *values, int64_t n) {
     int32_t largest = 0;
-    for (int64_t i = 0; i < n; i++)
-        largest = LARGER(largest, (int32_t)(bits_of(values[i]) & 0x7FFFFFFF));
+    for (int64_t i = 0; i < n; i++) {
+        int32_t size = bits_of(values[i]) & 0x7FFFFFFF;
+        largest = LARGER(largest, size);
+    }
     return largest < 0x7F800000;
 }
 
 KERNEL int finite_halves(const uint16_t *values, int64_t n, enum format format) {
     int16_t largest = 0;
-    for (int64_t i = 0; i < n; i++) largest = LARGER(largest, (int16_t)(values[i] & 0x7FFF));
+    for (int64_t i = 0; i < n; i++) {
+        int16_t size = values[i] & 0x7FFF;
+        largest = LARGER(largest, size);
+    }
     return largest < (format == F16 ? 0x7C00 : 0x7F80);
 }
 
@@ -58,6 +63,9 @@ KERNEL int load(float *restrict out, const void *buffer, int64_t at, int64_t n, 
     const uint16_t *restrict in = (const uint16_t *)buffer + at;
     int64_t i = 0;
     if (format == BF16) {
+#ifdef WIDEN_BFLOATS
+        _Pragma("GCC unroll 4") for (; i + LANES <= n; i += LANES) AT(out, i) = WIDEN_BFLOATS(in + i);
+#endif
         for (; i < n; i++) out[i] = float_of((uint32_t)in[i] << 16);
     } else {
 #ifdef WIDEN_HALVES

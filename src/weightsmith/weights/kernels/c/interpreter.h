@@ -13,7 +13,8 @@ KERNEL int execute(const program *p, const instruction *step, int64_t start, int
     const double *numbers = p->numbers + step->first_number;
     const float *rounded = p->rounded_numbers + step->first_number;
     if (step->op == LOAD)
-        return load(p->registers + step->target * stride, p->buffers[xs.numbers[0]], at, n, numbers[0]);
+        return load(p->registers + step->target * stride, p->buffers[xs.numbers[0]],
+                    at - p->origins[xs.numbers[0]], n, numbers[0]);
 
     const float *x = xs.count > 0 ? operand(xs, 0) : NULL, *y = xs.count > 1 ? operand(xs, 1) : NULL;
     if (step->op < STORE) {
@@ -43,7 +44,7 @@ KERNEL int execute(const program *p, const instruction *step, int64_t start, int
 
     double *totals = p->totals + step->target * TOTALS_PER_BUFFER, *sums = p->buffers[step->target];
     switch (step->op) {
-    case STORE: return store(x, p->buffers[step->target], at, n, numbers[0]);
+    case STORE: return store(x, p->buffers[step->target], at - p->origins[step->target], n, numbers[0]);
     case SUM_ABSOLUTE: *totals += sum_absolute(x, n); break;
     case DOT: *totals += dot(x, y, n); break;
     case ROW_DOT:
@@ -61,9 +62,9 @@ KERNEL int execute(const program *p, const instruction *step, int64_t start, int
     return 1;
 }
 
-TARGET int64_t NAMED(run)(const program *p, int64_t start, int64_t count) {
-    for (int64_t at = 0; at < count; at += p->tile) {
-        int64_t n = count - at < p->tile ? count - at : p->tile;
+TARGET int64_t NAMED(run)(const program *p, int64_t start, int64_t from, int64_t to) {
+    for (int64_t at = from; at < to; at += p->tile) {
+        int64_t n = to - at < p->tile ? to - at : p->tile;
         for (int64_t k = 0; k < p->length; k++)
             if (!execute(p, p->instructions + k, start + at, at, n) && p->check_finite) return k;
     }

@@ -18,18 +18,31 @@ typedef struct {
     int32_t first_operand, first_number; /* indices into the program's two tables */
 } instruction;
 
+/* A buffer that is read from or written to a file, and holds one chunk. */
 typedef struct {
+    void *memory;
+    int64_t buffer, descriptor, offset, itemsize, writes, error;
+} transfer;
+enum { ENDS_EARLY = -1, TRANSFER_FAILED = -2 };
+
+typedef struct program program;
+/* Runs on the elements `from` to `to` of the block that begins at position `start`. */
+typedef int64_t run_function(const program *, int64_t start, int64_t from, int64_t to);
+
+struct program {
+    run_function *run;
     const instruction *instructions;
     const int32_t *operands;
     const double *numbers;
     const float *rounded_numbers; /* the same table in single precision */
     void *const *buffers;
+    int64_t *origins; /* for each buffer, the place in the block of its first element */
+    transfer *transfers;
     double *totals;
     float *registers; /* aligned to 64 bytes, with one spare after the last */
-    int64_t length, spare, register_stride, tile, row, check_finite;
-} program;
+    int64_t length, spare, register_stride, tile, row, check_finite, transfer_count, chunk;
+};
 
-typedef int64_t run_function(const program *, int64_t start, int64_t count);
 typedef void multiply_function(const float *left, const float *right, float *out, int64_t rows,
                                int64_t rank, int64_t columns);
 

@@ -10,7 +10,7 @@ typedef uint32_t words __attribute__((vector_size(4 * LANES)));
 /* Registers are padded, so a loop may run on to the end of its last group of vectors. */
 #define GROUP 4
 #define AT(array, i) (*(floats *)((array) + (i)))
-#define EACH_VECTOR(i, n) for (int64_t i = 0; i < (n); i += LANES)
+#define EACH_VECTOR(i, n) _Pragma("GCC unroll 4") for (int64_t i = 0; i < (n); i += LANES)
 #define EACH_GROUP(i, n) for (int64_t i = 0; i < (n); i += GROUP * LANES)
 #define IN_GROUP(g) _Pragma("GCC unroll 4") for (int g = 0; g < GROUP; g++)
 

@@ -1,0 +1,29 @@
+PYTHON ?= python3
+BIN := .venv/bin
+KERNELS := $(wildcard src/weightsmith/weights/kernels/c/*)
+
+.PHONY: test demo format constraints
+
+test: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal -q
+
+demo: .venv/installed
+	$(BIN)/weightsmith merge examples/smollm2.yml out/smollm2 --overwrite
+	$(BIN)/python examples/chat.py out/smollm2
+
+format: .venv/installed
+	$(BIN)/ruff check --fix .
+	$(BIN)/ruff format .
+
+.venv/installed: pyproject.toml setup.py constraints.txt $(KERNELS)
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+# Pins whatever is installed now. A local label such as +cpu exists on only some indexes.
+constraints:
+	$(BIN)/python -m pip freeze --exclude-editable | sed 's/+.*//' > constraints.txt

@@ -1,0 +1,152 @@
+"""Time whole merges beside mergekit and the read-and-write floor, and print Markdown tables.
+
+    python benchmarks/merge.py WORK [--methods ties slerp] [--size 1b] [--no-peer]
+
+WORK gets the models (9 GB at 1b), the outputs, and an environment of its own for mergekit.
+Each figure is the best of several runs of a whole process, with the inputs in the page cache.
+"""
+
+import argparse
+import json
+import os
+import platform
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+HERE = Path(__file__).resolve().parent
+PEER = ["mergekit==0.1.5", "torch==2.13.0"]
+WEIGHTED = {"weight": 0.4}
+THINNED = {"weight": 0.4, "density": 0.5}
+
+
+class Case(NamedTuple):
+    experts: int
+    parameters: dict[str, float]
+    base: bool = True
+
+
+CASES = {
+    "linear": Case(3, WEIGHTED),
+    "task_arithmetic": Case(3, WEIGHTED),
+    "slerp": Case(1, {"t": 0.4}),
+    "dare_ties": Case(3, THINNED),
+    "ties": Case(3, THINNED),
+    "dare_linear": Case(3, THINNED),
+}
+
+
+class Run(NamedTuple):
+    seconds: float
+    megabytes: float
+
+
+def run_once(command: list[object], log: Path) -> Run:
+    with log.open("wb") as file:
+        environment = {**os.environ, "HF_HUB_OFFLINE": "1"}
+        environment.pop("PYTHONDONTWRITEBYTECODE", None)
+        started = time.perf_counter()
+        process = subprocess.Popen([*map(str, command)], stdout=file, stderr=file, env=environment)
+        _, status, usage = os.wait4(process.pid, 0)
+        seconds = time.perf_counter() - started
+    if status:
+        sys.exit(f"{command[0]} failed:\n{log.read_text()[-2000:]}")
+    return Run(seconds, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6)
+
+
+def best(command: list[object], out: Path, repeats: int, patience: float = 40) -> Run:
+    """The least time and the most memory. It stops repeating after `patience` seconds."""
+    runs: list[Run] = []
+    while len(runs) < repeats and sum(run.seconds for run in runs) < patience:
+        # Only now, since a virtual machine may take back memory that stays free for a while.
+        shutil.rmtree(out) if out.is_dir() else out.unlink(missing_ok=True)
+        runs.append(run_once(command, out.with_name("log")))
+    return Run(min(run.seconds for run in runs), max(run.megabytes for run in runs))
+
+
+def family(work: Path, size: str) -> Path:
+    folder = work / size
+    if not (folder / "expert3" / "config.json").exists():
+        maker = [sys.executable, HERE / "make_family.py", folder, "--size", size]
+        subprocess.run(maker, check=True)
+        os.sync()
+    return folder
+
+
+def mergekit(work: Path) -> Path:
+    program = work / "mergekit" / "bin" / "mergekit-yaml"
+    if not program.exists():
+        subprocess.run([sys.executable, "-m", "venv", work / "mergekit"], check=True)
+        subprocess.run([program.with_name("pip"), "install", "--quiet", *PEER], check=True)
+    return program
+
+
+def write_recipe(path: Path, method: str, models: Path) -> list[Path]:
+    """Write the recipe, and return its inputs."""
+    case = CASES[method]
+    experts = [models / f"expert{number + 1}" for number in range(case.experts)]
+    recipe = {
+        "merge_method": method,
+        **({"base_model": str(models / "base")} if case.base else {}),
+        "models": [{"model": str(expert)} for expert in experts],
+        "parameters": case.parameters,
+        "dtype": "bfloat16",
+    }
+    path.write_text(json.dumps(recipe))
+    return [models / "base"] * case.base + experts
+
+
+def measure(method: str, models: Path, work: Path, peer: Path | None, repeats: int) -> str:
+    recipe, out = work / "recipe.yml", work / "out"
+    inputs = write_recipe(recipe, method, models)
+    floor = [sys.executable, HERE / "floor.py", out, *inputs]
+    ours = [Path(sys.executable).with_name("weightsmith"), "merge", recipe, out]
+    least = best(floor, out, repeats)  # first, as it also fills the cache
+    fast = best([*ours, "--no-fsync"], out, repeats)
+    theirs = best([peer, recipe, out], out, repeats) if peer else None
+    synced_floor = best([*floor, "--fsync"], out, (repeats + 1) // 2)
+    synced = best(ours, out, (repeats + 1) // 2)
+    shutil.rmtree(out)
+    cells = [
+        method if models.name != "tiny" else f"{method}, tiny",
+        f"{fast.seconds:.2f} s",
+        f"{theirs.seconds:.1f} s" if theirs else "",
+        f"{theirs.seconds / fast.seconds:.1f}" if theirs else "",
+        f"{least.seconds:.2f} s",
+        f"{fast.seconds / least.seconds:.1f}",
+        f"{synced.seconds:.2f} s",
+        f"{synced_floor.seconds:.2f} s",
+        f"{max(fast.megabytes, synced.megabytes):.0f} MB",
+        f"{theirs.megabytes:,.0f} MB" if theirs else "",
+    ]
+    return f"| {' | '.join(cells)} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("work", type=Path)
+    parser.add_argument("--methods", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--size", default="1b", choices=["tiny", "110m", "1b", "3b"])
+    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--no-peer", action="store_true", help="leave mergekit out")
+    options = parser.parse_args()
+    work = options.work.resolve()
+    work.mkdir(parents=True, exist_ok=True)
+    peer = None if options.no_peer else mergekit(work)
+    print(f"{platform.machine()}, {os.cpu_count()} cores, size {options.size}\n")
+    print(
+        "| Method | weightsmith | mergekit | Times faster | Floor | Times the floor | Synced "
+        "| Synced floor | Memory | mergekit's memory |\n|---" + "|--:" * 9 + "|"
+    )
+    for method, size in [
+        ("linear", "tiny"),
+        *((method, options.size) for method in options.methods),
+    ]:
+        print(measure(method, family(work, size), work, peer, options.repeats), flush=True)
+
+
+if __name__ == "__main__":
+    main()

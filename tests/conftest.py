@@ -1,0 +1,18 @@
+import pytest
+import torch
+import transformers
+from hypothesis import settings
+
+import tiny
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("quick")
+torch.set_num_threads(1)
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+
+
+@pytest.fixture(scope="session")
+def llamas(tmp_path_factory):
+    """The paths of a tiny Llama and three fine-tunes of it. Tests must not change them."""
+    return tiny.family(tiny.llama(), tmp_path_factory.mktemp("llamas"), experts=3)
