@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Self
 
+import numpy as np
 from pydantic import Field, model_validator
 
 from weightsmith.merging.methods.method import (
@@ -15,7 +16,10 @@ from weightsmith.merging.methods.method import (
     cancelled_weight,
     check_weight_sum,
 )
-from weightsmith.weights.steps import weighted_sum
+from weightsmith.weights.dtypes import Array
+from weightsmith.weights.statistics import gram, row_grams
+from weightsmith.weights.steps import mean, weighted_sum
+from weightsmith.weights.structure import per_row
 from weightsmith.weights.tensor import LazyTensor
 
 
@@ -43,3 +47,46 @@ class Linear(Method):
 
     def doubts(self, models: int) -> Iterator[str]:
         return cancelled_weight(self.weight if self.normalize else (), "normalize")
+
+
+class ModelStock(Method):
+    """Moves from the base towards the models' mean, the further the more their deltas agree.
+
+    `B + t · mean(Dᵢ)` with `t = kc / (1 + (k - 1)c)`, where `c` is the mean cosine between the
+    `k` deltas. `t` is not clamped.
+    """
+
+    fewest = 2
+    sweeps = 2
+
+    filter_wise: bool = Field(False, description="Find `t` for each row, along the last axis.")
+
+    def merge(self, inputs: Inputs) -> LazyTensor:
+        deltas = inputs.deltas
+        if self.filter_wise and deltas[0].ndim > 1:
+            return inputs.from_base(mean(deltas) * per_row(row_grams(deltas, _reach), deltas[0]))
+        return inputs.from_base(mean(deltas) * float(_reach(gram(deltas))))
+
+
+def _reach(grams: Array) -> Array:
+    count = grams.shape[-1]
+    first, second = np.triu_indices(count, 1)
+    lengths = np.sqrt(np.diagonal(grams, axis1=-2, axis2=-1))
+    cosines = grams[..., first, second] / np.maximum(
+        lengths[..., first] * lengths[..., second], 1e-6
+    )
+    agreement = np.clip(cosines, -1, 1).mean(axis=-1)
+    divisor = 1 + (count - 1) * agreement
+    return np.asarray(count * agreement / np.where(np.abs(divisor) < 1e-6, np.inf, divisor))
+
+
+class Passthrough(Method):
+    """Copies its one input. With `slices`, it stacks layers into a deeper or shallower model."""
+
+    base = Base.ORDINARY
+    fewest = most = 1
+
+    scale: PerModel = Field((1.0,), description="Multiplies the tensor.")
+
+    def merge(self, inputs: Inputs) -> LazyTensor:
+        return inputs.models[0] if self.scale == (1,) else inputs.models[0] * self.scale[0]

@@ -22,6 +22,18 @@ def keep_largest(deltas: Tensors, densities: Sequence[float]) -> Tensors:
     return [cut.choose(delta, delta) for delta, cut in zip(deltas, cuts, strict=True)]
 
 
+def keep_band(deltas: Tensors, densities: Sequence[float], gammas: Sequence[float]) -> Tensors:
+    """Keep the largest elements but for a share of outliers, which gives way if both do not fit."""
+    size, counts = deltas[0].size, []
+    for density, gamma in zip(densities, gammas, strict=True):
+        kept = size + 1 if density >= 1 else max(0, int(density * size))
+        outliers = max(0, min(int(gamma * size), size - kept))
+        counts += outliers, outliers + kept
+    cuts = find_cuts([delta for delta in deltas for _ in range(2)], counts)
+    bands = zip(deltas, cuts[::2], cuts[1::2], strict=True)
+    return [top.choose(delta, 0, bottom.choose(delta, delta)) for delta, top, bottom in bands]
+
+
 def joint_cuts(deltas: Tensors, density: float) -> list[Cut]:
     """The cuts that keep a share of the largest elements, as if the tensors were one."""
     real = promote([DType.float32, *(delta.dtype for delta in deltas)])

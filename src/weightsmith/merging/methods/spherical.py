@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
-import numpy as np
-from pydantic import Field
+from collections.abc import Iterator
+from typing import Self
 
-from weightsmith.merging.methods.method import Inputs, Method
+import numpy as np
+from pydantic import Field, model_validator
+
+from weightsmith.errors import InputError
+from weightsmith.merging.methods.method import Base, Inputs, Method, PerModel, check_weight_sum
 from weightsmith.weights.dtypes import Array
-from weightsmith.weights.statistics import gram
+from weightsmith.weights.statistics import column_grams, gram, row_grams
 from weightsmith.weights.steps import weighted_sum
+from weightsmith.weights.structure import per_column, per_row
 from weightsmith.weights.tensor import LazyTensor
 
 
@@ -36,3 +41,126 @@ class Slerp(Method):
     def merge(self, inputs: Inputs) -> LazyTensor:
         ends = inputs.with_base
         return weighted_sum(ends, arc_weights(gram(ends), self.t, straight_above=0.9995))
+
+
+class NuSlerp(Method):
+    """Goes along the arc between two models, or between their deltas if there is a base.
+
+    The formula is `slerp`'s, at `t = w₂ / (w₁ + w₂)`, or 0.5 if the weights cancel. It goes in a
+    straight line only where the two are collinear.
+    """
+
+    base = Base.OPTIONAL
+    fewest = most = 2
+    sweeps = 2
+
+    weight: PerModel = Field(description="The model's pull.")
+    nuslerp_flatten: bool = Field(True, description="One angle for the tensor, not one per row.")
+    nuslerp_row_wise: bool = Field(
+        False, description="If not flattening, measure along axis 0, not along the last axis."
+    )
+
+    def merge(self, inputs: Inputs) -> LazyTensor:
+        x, y = ends = inputs.deltas
+        t = self.weight[1] / sum(self.weight) if abs(sum(self.weight)) >= 1e-6 else 0.5
+
+        def weights(grams: Array) -> Array:
+            return arc_weights(grams, t, straight_above=1 - 1e-12)
+
+        if self.nuslerp_flatten or x.ndim < 2:
+            return inputs.from_base(weighted_sum(ends, weights(gram(ends))))
+        if self.nuslerp_row_wise:
+            first, second = (per_column(each, x) for each in weights(column_grams(ends)).T)
+        else:
+            first, second = (per_row(each, x) for each in row_grams(ends, weights).T)
+        return inputs.from_base(first * x + second * y)
+
+    def doubts(self, models: int) -> Iterator[str]:
+        if self.nuslerp_row_wise and self.nuslerp_flatten:
+            yield "`nuslerp_row_wise` does nothing unless `nuslerp_flatten` is false"
+
+
+class MultiSlerp(Method):
+    """The weighted mean direction of the models, or of their deltas, at their weighted mean length.
+
+    `m Σ wᵢ‖xᵢ‖`, where `m` is `Σ wᵢxᵢ/‖xᵢ‖` scaled to length 1. (mergekit adds a step in the
+    tangent plane at `m`, which is zero by construction.) One model is returned as it is. If the
+    directions cancel, two models are summed by weight, and more are refused.
+    """
+
+    base = Base.OPTIONAL
+    fewest = 1
+    sweeps = 2
+
+    weight: PerModel = Field(description="The model's pull.")
+    normalize_weights: bool = Field(True, description="Divide by the sum of the weights.")
+    eps: float = Field(1e-8, ge=0, description="Added to each length before dividing by it.")
+
+    def merge(self, inputs: Inputs) -> LazyTensor:
+        if len(inputs.models) == 1:
+            return inputs.models[0]
+        weights = np.array(self.weight) / (sum(self.weight) if self.normalize_weights else 1)
+        grams = gram(inputs.deltas)
+        lengths = np.sqrt(grams.diagonal())
+        direction = weights / np.where(lengths > 0, lengths + self.eps, np.inf)
+        if (size := _length(direction, grams)) > self.eps:
+            weights = direction / size * (weights @ lengths)
+        elif len(weights) > 2 and direction.any():
+            raise InputError(
+                "The models' directions cancel, so they have no mean. Change a weight."
+            )
+        return inputs.from_base(weighted_sum(inputs.deltas, weights))
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.normalize_weights and len(self.weight) > 1:
+            check_weight_sum(self.weight, "normalize_weights")
+        return self
+
+    def doubts(self, models: int) -> Iterator[str]:
+        if models == 1 and self.weight != (1,):
+            yield "multislerp returns a single model as it is, whatever its weight"
+
+
+class Karcher(Method):
+    """The mean direction of the models on the unit sphere, at their mean length.
+
+    It starts from the normalised average and steps along the mean of the tangent vectors. All
+    models count equally, and one that is no longer than `tol` does not affect the direction.
+    """
+
+    base = Base.ORDINARY
+    fewest = 1
+    sweeps = 2
+
+    max_iter: int = Field(10, ge=0, le=100_000, description="The most steps to take.")
+    tol: float = Field(1e-5, ge=0, description="Stop at a step shorter than this.")
+
+    def merge(self, inputs: Inputs) -> LazyTensor:
+        if len(inputs.models) == 1:
+            return inputs.models[0]
+        grams = gram(inputs.models)
+        lengths = np.sqrt(grams.diagonal())
+        # Every vector here is a row of coefficients for the models.
+        units = np.diag(1 / np.where(lengths > self.tol, lengths, np.inf))[lengths > self.tol]
+        point = self._mean_direction(units, grams) if len(units) else np.zeros(len(lengths))
+        return weighted_sum(inputs.models, point * lengths.mean())
+
+    def _mean_direction(self, units: Array, grams: Array) -> Array:
+        size = _length(units.mean(axis=0), grams)
+        point: Array = units.mean(axis=0) / size if size > self.tol else units[0]
+        for _ in range(self.max_iter):
+            cosines = np.clip(units @ grams @ point, -1, 1)
+            angles = np.arccos(cosines)
+            # From the point itself or its opposite, no direction is better than another.
+            pulls = angles / np.where(np.sin(angles) > self.tol, np.sin(angles), np.inf)
+            step = pulls @ (units - np.outer(cosines, point)) / len(units)
+            if (size := _length(step, grams)) <= self.tol:
+                break
+            point = np.cos(size) * point + np.sin(size) / size * step
+            point /= _length(point, grams)
+        return point
+
+
+def _length(coefficients: Array, grams: Array) -> float:
+    return float(np.sqrt(max(coefficients @ grams @ coefficients, 0)))

@@ -3,14 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from weightsmith.merging.methods.method import Inputs, Method, PerModel, cancelled_weight
-from weightsmith.merging.methods.pruning import joint_cuts, keep_largest, restore_l1_norms
+from weightsmith.merging.methods.pruning import (
+    joint_cuts,
+    keep_band,
+    keep_largest,
+    restore_l1_norms,
+)
 from weightsmith.weights.selection import Cut
-from weightsmith.weights.steps import Tensors, agreeing_sum, keep_randomly, weighted_sum
+from weightsmith.weights.steps import (
+    Tensors,
+    agreeing_sum,
+    keep_by_rank,
+    keep_randomly,
+    weighted_sum,
+)
 from weightsmith.weights.tensor import LazyTensor
 
 Normalize = Annotated[bool, Field(description="Divide by the sum of the weights that took part.")]
@@ -126,3 +137,73 @@ class DareTies(_Dare):
 
     def merge(self, inputs: Inputs) -> LazyTensor:
         return self.add_agreeing(inputs, self.dropped(inputs))
+
+
+class _Band(_Thinning):
+    gamma: PerModel = Field((0.01,), description="The share of largest elements to leave out.")
+
+    def band(self, inputs: Inputs) -> Tensors:
+        return self.rescaled(inputs, keep_band(inputs.deltas, self.density, self.gamma))
+
+
+class Breadcrumbs(_Band):
+    """Leaves out each delta's outliers and its smallest elements, and sums the band between.
+
+    It keeps the `floor(density · size)` elements just under the `floor(gamma · size)` largest.
+    Fewer outliers are cut where both do not fit.
+    """
+
+    def merge(self, inputs: Inputs) -> LazyTensor:
+        return self.add_sum(inputs, self.band(inputs))
+
+
+class BreadcrumbsTies(_Band):
+    """Keeps the band that `breadcrumbs` does, then sums the deltas that agree in sign."""
+
+    def merge(self, inputs: Inputs) -> LazyTensor:
+        return self.add_agreeing(inputs, self.band(inputs))
+
+
+class _Ranked(_Thinning):
+    rescale: Rescale = True
+    epsilon: PerModel = Field(
+        (0.15,), description="How far rank moves the chance from the density."
+    )
+
+    def dropped(self, inputs: Inputs) -> Tensors:
+        settings = zip(inputs.deltas, self.density, self.epsilon, inputs.random_keys, strict=True)
+        kept = [
+            keep_by_rank(x, d - spread, d + spread, key) if 0 < d < 1 else keep_randomly(x, d, key)
+            for x, d, spread, key in settings
+        ]
+        return self.rescaled(inputs, kept)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for density, epsilon in zip(self.density, self.epsilon, strict=False):
+            if 0 < density < 1 and not (density - abs(epsilon) > 0 and density + abs(epsilon) < 1):
+                raise ValueError(
+                    "density - epsilon must be above 0 and density + epsilon below 1, but density "
+                    f"is {density:.3g} and epsilon {epsilon:.3g}. Lower epsilon."
+                )
+        return self
+
+
+class Della(_Ranked):
+    """Drops small elements more often than large ones, then averages the deltas that agree.
+
+    The chance to stay rises with the rank of the magnitude along axis 1, from `density - epsilon`
+    to `density + epsilon`.
+    """
+
+    normalize: Normalize = True
+
+    def merge(self, inputs: Inputs) -> LazyTensor:
+        return self.add_agreeing(inputs, self.dropped(inputs))
+
+
+class DellaLinear(_Ranked):
+    """Drops and rescales as `della` does, and sums as task arithmetic does."""
+
+    def merge(self, inputs: Inputs) -> LazyTensor:
+        return self.add_sum(inputs, self.dropped(inputs))

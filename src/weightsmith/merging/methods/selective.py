@@ -1,0 +1,135 @@
+"""Methods that decide, element by element, which changes to take."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+from pydantic import Field
+
+from weightsmith.merging.methods.method import Inputs, Method
+from weightsmith.weights.selection import find_cuts
+from weightsmith.weights.statistics import count_nonzero, dots, row_divergences
+from weightsmith.weights.steps import (
+    Tensors,
+    absolute,
+    agreeing_sum,
+    clamp,
+    constant,
+    divide,
+    mean,
+    total,
+    weighted_sum,
+    where_larger,
+)
+from weightsmith.weights.structure import per_row
+from weightsmith.weights.tensor import LazyTensor
+
+
+class NearSwap(Method):
+    """Takes the other model where it is near the base, and moves by at most `t` elsewhere.
+
+    `B + aD` with `a = t / max(|D|, 1e-6)`, limited to the range from 0 to 1.
+    """
+
+    fewest = most = 1
+
+    t: float = Field(description="The largest change to any element.")
+
+    def merge(self, inputs: Inputs) -> LazyTensor:
+        (delta,) = inputs.deltas
+        share = divide(constant(self.t, delta), clamp(absolute(delta), 1e-6))
+        return inputs.from_base(clamp(share, 0, 1) * delta)
+
+
+class ArceeFusion(Method):
+    """Takes the other model's elements where they changed unusually much, and the base's elsewhere.
+
+    An element's score is `|D|` times the KL divergence of its row's `softmax(X)` from `softmax(B)`.
+    It is taken if that reaches the median plus 1.5 interquartile ranges. The quantiles are exact,
+    at the lower rank.
+    """
+
+    fewest = most = 1
+    sweeps = 3
+
+    def merge(self, inputs: Inputs) -> LazyTensor:
+        base, model = inputs.with_base
+        score = inputs.deltas[0] * per_row(row_divergences(model, base), base)
+        ranks = [base.size - int(share * (base.size - 1)) for share in (0.25, 0.5, 0.75)]
+        low, median, high = (cut.size for cut in find_cuts([score] * 3, ranks))
+        return where_larger(score, median + 1.5 * (high - low), model, base, equal_before=math.inf)
+
+
+class Sce(Method):
+    """Selects where the deltas vary most, weighs each model by its change, and erases conflicts.
+
+    A model's weight is proportional to its mean squared delta; if those total under 1e-6, the
+    weights are equal. The sign vote is unweighted. With one model nothing varies, so a
+    `select_topk` under 1 gives the base.
+    """
+
+    sweeps = 4
+
+    select_topk: float = Field(1.0, description="The share of the varying positions to merge.")
+    int8_mask: bool = Field(False, description="Accepted for mergekit's sake; changes nothing.")
+
+    def merge(self, inputs: Inputs) -> LazyTensor:
+        deltas = inputs.deltas
+        if self.select_topk < 1:
+            spread = _squared_deviations(deltas)
+            (cut,) = find_cuts([spread], [int(self.select_topk * count_nonzero(spread))])
+            deltas = [cut.choose(spread, delta) for delta in deltas]
+        energies = dots([(delta, delta) for delta in deltas]) / deltas[0].size
+        equal = np.ones(len(deltas))
+        weights = equal if energies.sum() < 1e-6 else energies / energies.sum()
+        return inputs.from_base(agreeing_sum(deltas, [*weights], average=True, voices=[*equal]))
+
+    def doubts(self, models: int) -> Iterator[str]:
+        if models == 1 and self.select_topk < 1:
+            yield "With one model nothing varies, so sce with `select_topk` under 1 gives the base"
+
+
+def _squared_deviations(xs: Tensors) -> LazyTensor:
+    # Measured from the first, so that equal values give exactly zero.
+    offsets = [x - xs[0] for x in xs]
+    centre = mean(offsets)
+    return total([(deviation := offset - centre) * deviation for offset in offsets])
+
+
+class Ram(Method):
+    """Averages, element by element, only the deltas of the models that changed that element."""
+
+    epsilon: float = Field(1e-5, ge=0, description="A delta no larger than this is no change.")
+
+    def changes(self, inputs: Inputs) -> tuple[Tensors, Tensors]:
+        """Each delta without what is too small, and 1 where it has something left."""
+        kept = [where_larger(delta, self.epsilon, delta) for delta in inputs.deltas]
+        return kept, [where_larger(delta, self.epsilon, 1) for delta in inputs.deltas]
+
+    def merge(self, inputs: Inputs) -> LazyTensor:
+        kept, changed = self.changes(inputs)
+        return inputs.from_base(total(kept) / clamp(total(changed), 1))
+
+
+class RamPlusTl(Ram):
+    """As `ram`, but strengthens the elements that one model alone changed.
+
+    Those are multiplied by `1 + r · min(shared / unique, alpha)`, with the counts of that model's
+    shared and unique changes in the tensor.
+    """
+
+    sweeps = 2
+
+    r: float = Field(0.1, description="How much to strengthen.")
+    alpha: float = Field(0.2, description="The cap on the ratio of shared to unique changes.")
+
+    def merge(self, inputs: Inputs) -> LazyTensor:
+        kept, changed = self.changes(inputs)
+        count = total(changed)
+        several = where_larger(count, 1, 1)
+        shared, own = dots([(x, y) for x in changed for y in (several, x)]).reshape(-1, 2).T
+        boosts = 1 + self.r * np.minimum(shared / np.maximum(own - shared, 1), self.alpha)
+        average = total(kept) / clamp(count, 1)
+        return inputs.from_base(where_larger(count, 1, average, weighted_sum(kept, boosts)))
