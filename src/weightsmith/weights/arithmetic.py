@@ -30,7 +30,7 @@ from weightsmith.weights.output.tensors import each_named
 from weightsmith.weights.plain import convert, deliver, is_plain, plain_values
 from weightsmith.weights.structure import Concatenated, View
 from weightsmith.weights.tensor import LazyTensor
-from weightsmith.weights.wrapping import lazy_tensors
+from weightsmith.weights.wrapping import is_module, lazy_tensors
 
 __all__ = [
     "add",
@@ -55,6 +55,7 @@ __all__ = [
 ]
 
 Keys = Literal["strict", "shared"]
+_DEVICE = re.compile(r"(cpu|cuda|mps|xpu|meta)(:\d+)?")
 
 
 def add(a: Any, b: Any, *, keys: Keys = "strict", **placement: Any) -> Any:
@@ -166,11 +167,15 @@ def to(a: Any, dtype: object = None, *, device: object = None, in_place: bool = 
 
     With `in_place`, the entries of the dict `a` are replaced one by one, and it is returned.
     """
+    if device is None and _DEVICE.fullmatch(str(dtype)):  # `to("cuda")`, as in torch
+        dtype, device = None, dtype
     target = None if dtype is None else parse_result_dtype(dtype)
     if in_place and not (is_plain(a) and isinstance(a, MutableMapping)):
         raise InputError("Only a dict of tensors can be changed in place. Use the returned copy.")
     if is_plain(a):
         return convert(plain_values(a), target, device, in_place)
+    if target is None:  # no value changes, so a merge keeps its record
+        return load(a) if device is None else replace(load(a), device=str(device))
     return _combine(lambda x: x, [a], "strict", {"dtype": target, "device": device})
 
 
@@ -197,7 +202,10 @@ def rename(a: Any, pattern: Pattern, replacement: str) -> Any:
         replacement = first + "".join(rf"\g<{n}>{text}" for n, text in enumerate(rest, 1))
     old_names: dict[str, str] = {}
     for name in values:
-        new = compiled.sub(replacement, name)
+        try:
+            new = compiled.sub(replacement, name)
+        except (re.error, IndexError) as error:
+            raise InputError(f"The replacement {replacement!r} is not valid: {error}.") from error
         if old_names.setdefault(new, name) != name:
             raise InputError(f"{old_names[new]} and {name} would both be named {new}.")
     return _same_kind(values, {new: values[old] for new, old in old_names.items()})
@@ -226,14 +234,15 @@ def _number(value: Any) -> float:
 
 
 def _several(models: Iterable[Any]) -> list[Any]:
-    if isinstance(models, Mapping | str) or not (operands := list(models)):
+    one = isinstance(models, Mapping | str) or is_module(models)  # nn.Sequential is iterable
+    if one or not isinstance(models, Iterable) or not (operands := list(models)):
         raise InputError("Expected a list of one or more models.")
     return operands
 
 
 def _floats(checkpoint: Checkpoint) -> list[LazyTensor]:
     ties = checkpoint.ties
-    names = sorted((name for name in checkpoint if name not in ties), key=natural_order)
+    names = sorted(checkpoint.keys() - ties, key=lambda name: (natural_order(name), name))
     return [checkpoint[name] for name in names if checkpoint[name].dtype.is_float]
 
 

@@ -49,6 +49,14 @@ class ArrayTensor(LazyTensor):
     def origin(self) -> str:
         return self._name
 
+    @property
+    def owner(self) -> object:
+        """What holds the memory: an array, or perhaps a torch tensor."""
+        owner = self._array
+        while isinstance(owner, np.ndarray) and owner.base is not None:
+            owner = owner.base
+        return owner
+
     def open(self) -> Reader:
         array = self._array.reshape(-1) if self._array.flags.c_contiguous else self._array
 

@@ -6,6 +6,7 @@ import copy
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -124,9 +125,12 @@ class Checkpoint(Mapping[str, LazyTensor]):
             fill_model(self, model, strict)
         return model
 
-    def state_dict(self) -> dict[str, torch.Tensor]:
+    def state_dict(self, *, allow_nonfinite: bool = False) -> dict[str, torch.Tensor]:
         """Compute every tensor as a new torch tensor. Tied names share one."""
-        return self.compute(lambda tensor: tensor.torch(self.device))
+        from weightsmith.weights.engine import configured
+
+        with configured(check_finite=False) if allow_nonfinite else nullcontext():
+            return self.compute(lambda tensor: tensor.torch(self.device))
 
     def compute(self, convert: Callable[[LazyTensor], Any]) -> dict[str, Any]:
         from weightsmith.weights.output.tensors import each_named

@@ -58,11 +58,12 @@ def matched(checkpoints: Sequence[Checkpoint], shared: bool) -> dict[str, tuple[
 
     A name that one checkpoint ties need not be stored by the others: its partner stands in.
     """
-    ties = {alias: name for checkpoint in checkpoints for alias, name in checkpoint.ties.items()}
-    views = [
-        {**c.tensors, **{alias: c[to] for alias, to in ties.items() if alias not in c and to in c}}
-        for c in checkpoints
-    ]
+    ties = [pair for checkpoint in checkpoints for pair in checkpoint.ties.items()]
+    views = [dict(checkpoint.tensors) for checkpoint in checkpoints]
+    for view in views:
+        for absent_name, partner in [*((name, alias) for alias, name in ties), *ties]:
+            if partner in view:
+                view.setdefault(absent_name, view[partner])
     labels = [f"input {number} ({c.name})" for number, c in enumerate(checkpoints, 1)]
     common = [name for name in views[0] if all(name in view for view in views)]
     problems = Problems()

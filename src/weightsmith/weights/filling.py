@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from weightsmith.errors import InputError, Problems, counted, listing
+from weightsmith.weights.arrays import ArrayTensor
 from weightsmith.weights.checkpoint import Checkpoint
 from weightsmith.weights.comparing import equal
 from weightsmith.weights.dtypes import RESULT_TYPES
-from weightsmith.weights.live import TorchTensor
+from weightsmith.weights.live import TorchTensor, storage_of, unwrapped
 from weightsmith.weights.naming import match_names
 from weightsmith.weights.output.tensors import each_named
 from weightsmith.weights.steps import rounded
 from weightsmith.weights.tensor import LazyTensor, ancestry
-from weightsmith.weights.wrapping import is_module, lazy_tensors
+from weightsmith.weights.wrapping import is_module, is_torch_tensor, lazy_tensors
 
 if TYPE_CHECKING:
     import torch
@@ -24,16 +25,18 @@ if TYPE_CHECKING:
 def fill_model(checkpoint: Checkpoint, model: torch.nn.Module, strict: bool) -> None:
     if not is_module(model):
         raise InputError(f"load_into needs an nn.Module, not a {type(model).__name__}.")
-    targets = _live_tensors(model)
+    model = unwrapped(model)
+    state = model.state_dict()
+    targets = {name: x for name, x in lazy_tensors(state).items() if isinstance(x, TorchTensor)}
     renamed = match_names(checkpoint, targets)
     offered = {renamed.get(name, name): tensor for name, tensor in checkpoint.items()}
     unmatched = offered.keys() - targets.keys() and targets.keys() - offered.keys()
-    if unmatched and hasattr(model, "from_pretrained") and strict:
-        offered = _converted(checkpoint, model) or offered
+    if unmatched and hasattr(type(model), "from_pretrained"):
+        offered = _converted(checkpoint, model, strict) or offered
     sources = _pair(offered, targets, strict, f"{checkpoint.name} and the {type(model).__name__}")
 
     # A model that is also an input must keep its values until all of the result is known.
-    read = {x.storage for x in ancestry(sources.values()) if isinstance(x, TorchTensor)}
+    read = set(map(_storage, ancestry(sources.values())))
     postpone = any(targets[name].storage in read for name in sources)
     lock = threading.Lock()  # without it, every thread would hold a whole tensor on the device
 
@@ -51,11 +54,18 @@ def fill_model(checkpoint: Checkpoint, model: torch.nn.Module, strict: bool) -> 
     for name, values in zip(sources, each_named(fill, sources), strict=True):
         if values is not None:
             targets[name].assign(values)
+    # A hook or `get_extra_state` may have handed out copies, which only the model can take back.
+    own = {storage_of(x) for x in (*model.parameters(), *model.buffers())}
+    if any(targets[name].size and targets[name].storage not in own for name in sources):
+        model.load_state_dict(state)
 
 
-def _live_tensors(model: torch.nn.Module) -> dict[str, TorchTensor]:
-    tensors = lazy_tensors(model.state_dict())
-    return {name: x for name, x in tensors.items() if isinstance(x, TorchTensor)}
+def _storage(tensor: LazyTensor) -> Hashable:
+    """The live memory that a tensor is a view of, if any."""
+    owner: Any = tensor.owner if isinstance(tensor, ArrayTensor) else None
+    if is_torch_tensor(owner):
+        return storage_of(owner)
+    return tensor.storage if isinstance(tensor, TorchTensor) else None
 
 
 def _pair(
@@ -72,6 +82,8 @@ def _pair(
             problems.add(f"{name} is {list(source.shape)} and {list(target.shape)} in {both}.")
         elif source.dtype.is_float != target.dtype.is_float:
             problems.add(f"{name} is {source.dtype} and {target.dtype} in {both}.")
+        elif str(target.live.layout) != "torch.strided":
+            problems.add(f"The model holds {name} as a sparse tensor, which cannot be filled.")
         elif not equal(source, offered[first]):
             problems.add(
                 f"The model ties {name} to {first}, but they differ in the checkpoint. Build the "
@@ -90,16 +102,21 @@ def _pair(
     return {name: offered[name] for name in filled.values()}
 
 
-def _converted(checkpoint: Checkpoint, model: Any) -> dict[str, LazyTensor] | None:
+def _converted(checkpoint: Checkpoint, model: Any, strict: bool) -> dict[str, LazyTensor] | None:
     """Have transformers convert a stored layout to its live one, such as fused experts."""
-    if (checkpoint.config or {}).get("model_type") != getattr(model.config, "model_type", ""):
+    config = getattr(model, "config", None)
+    if (checkpoint.config or {}).get("model_type") != getattr(config, "model_type", ""):
         return None
     twin, report = type(model).from_pretrained(
         None,
-        config=model.config,
+        config=config,
         state_dict=checkpoint.to(device="cpu").state_dict(),
         dtype=model.dtype,
         ignore_mismatched_sizes=True,
         output_loading_info=True,
     )
-    return None if any(report.values()) else lazy_tensors(twin.state_dict())
+    if report["mismatched_keys"] or report["error_msgs"] or (strict and any(report.values())):
+        return None
+    tensors = lazy_tensors(twin.state_dict())
+    invented = {tensors.get(name) for name in report["missing_keys"]}
+    return {name: x for name, x in tensors.items() if x not in invented}

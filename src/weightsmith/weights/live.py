@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Hashable
 from typing import Any
 
@@ -35,7 +36,7 @@ class TorchTensor(LazyTensor):
         self.live = tensor.detach()
         self._name = name
         dense = tensor.layout == torch.strided
-        self.storage: Hashable = tensor.untyped_storage().data_ptr() if dense else id(tensor)
+        self.storage = storage_of(tensor)
         view = (tensor.storage_offset(), tensor.stride()) if dense else None
         self.place = tensor.device, self.storage, view, self.shape, self.dtype
 
@@ -67,19 +68,34 @@ class TorchTensor(LazyTensor):
         return False
 
     def assign(self, values: torch.Tensor) -> None:
-        if self.live.layout != torch.strided:
-            raise InputError("The model holds it as a sparse tensor, which cannot be filled.")
         with torch.inference_mode(self.live.is_inference()):
             self.live.copy_(values)
 
     def _sparse(self) -> LazyTensor:
         entries = self.live.cpu().to_sparse_coo().coalesce()
         outer = self.shape[: entries.sparse_dim()]
-        inner = self.size // int(np.prod(outer))
-        firsts = np.ravel_multi_index(tuple(entries.indices().numpy()), outer) * inner
+        inner = math.prod(self.shape[len(outer) :])
+        strides = [math.prod(self.shape[axis + 1 :]) for axis in range(len(outer))]
+        firsts = np.array(strides, np.int64) @ entries.indices().numpy()
         positions = np.add.outer(firsts, np.arange(inner)).reshape(-1)
         stored = _stored(entries.values(), self.dtype).reshape(-1)
         return SparseTensor(self.shape, self.dtype, positions, stored, self._name)
+
+
+def storage_of(tensor: torch.Tensor) -> Hashable:
+    """The same for all views of one piece of memory."""
+    return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else id(tensor)
+
+
+def unwrapped(module: torch.nn.Module) -> torch.nn.Module:
+    """The transformers model within torch.compile or DDP, or else the module itself."""
+    inner = module
+    while not hasattr(type(inner), "from_pretrained"):
+        children = dict(inner.named_children())
+        if list(children) not in (["module"], ["_orig_mod"]):
+            return module
+        (inner,) = children.values()
+    return inner if len(inner.state_dict()) == len(module.state_dict()) else module
 
 
 def _stored(tensor: torch.Tensor, dtype: DType) -> Array:
@@ -100,6 +116,7 @@ def to_torch(tensor: LazyTensor, device: str | torch.device | None = None) -> to
 
 def load_module(module: torch.nn.Module) -> Checkpoint:
     """A live model's state, with its config and generation settings if it is from transformers."""
+    module = unwrapped(module)  # a wrapper's names would not fit the config
     config, files = _settings(getattr(module, "config", None)), {}
     if config is not None:
         classes = (kind for kind in type(module).__mro__ if hasattr(kind, "config_class"))

@@ -6,6 +6,8 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 
+from weightsmith.errors import InputError
+
 Pattern = str | re.Pattern[str]
 
 _WRAPPERS = frozenset(
@@ -25,6 +27,8 @@ def compile_pattern(pattern: Pattern) -> re.Pattern[str]:
     """A string must match a whole name, and `*` in it stands for any text."""
     if isinstance(pattern, re.Pattern):
         return pattern
+    if not isinstance(pattern, str):
+        raise InputError(f"A pattern is a string or a compiled expression, not {pattern!r:.80}.")
     return re.compile(rf"\A{'(.*?)'.join(map(re.escape, pattern.split('*')))}\Z", re.DOTALL)
 
 

@@ -54,6 +54,8 @@ def convert(values: Any, dtype: DType | None, device: Any, in_place: bool) -> An
             value = values[name].detach()
             target = torch_dtype(dtype) if dtype and value.is_floating_point() else None
             result[name] = value.to(device=device, dtype=target, copy=not in_place)
+        elif not hasattr(values[name], "dtype"):  # a module's extra state
+            result[name] = values[name]
         elif device is not None or dtype is DType.bfloat16:
             raise InputError(
                 f"{name} is a NumPy array, which has no device and no bfloat16. "

@@ -39,6 +39,9 @@ def read_safetensors(file: File) -> tuple[dict[str, LazyTensor], dict[str, str]]
         if not isinstance(metadata, dict):
             raise ValueError("its metadata is not a JSON object")
         entries = [_entry(name, entry) for name, entry in header.items()]
+        "".join(metadata).encode()  # its keys may become the names of tied tensors
+    except NotImplementedError as error:
+        raise InputError(f"{file.label}: {error}. Use the model's 16-bit weights.") from error
     except (ValueError, RecursionError) as error:
         raise damaged(f"its header is not valid: {error}") from error
 
@@ -72,7 +75,9 @@ def _entry(name: str, entry: object) -> tuple[int, int, str, tuple[int, ...], DT
         case _:
             raise ValueError(f"{name} lacks a proper dtype, shape or data_offsets")
     if code not in _DTYPES:
-        raise ValueError(f"{name} has the type {code}, which weightsmith cannot read")
+        raise NotImplementedError(
+            f"{name} has the type {code!r:.20}, which weightsmith cannot read"
+        )
     if len(shape) > MAX_DIMENSIONS or math.prod(filter(None, shape)) >= 1 << 60:
         raise ValueError(f"{name} has an impossibly large shape")
     if (needed := math.prod(shape) * _DTYPES[code].itemsize) != end - start:

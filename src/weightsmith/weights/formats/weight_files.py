@@ -54,7 +54,7 @@ def read_weight_file(file: File) -> Tensors:
 def read_weights(folder: Folder) -> Tensors:
     names = [name for name in folder.names if "/" not in name]
     for name in _PREFERRED:
-        if name in names:
+        if name in names and not _is_stale_index(folder, name):
             return read_entry(folder, name)
     for suffix in [suffix + INDEX for suffix in _SUFFIXES] + list(_SUFFIXES):
         found = sorted(
@@ -81,13 +81,20 @@ def read_weights(folder: Folder) -> Tensors:
     raise InputError(f"{folder.label} holds no weights (no {', '.join(_SUFFIXES)} file). {advice}")
 
 
+def _is_stale_index(folder: Folder, name: str) -> bool:
+    """transformers leaves the old index behind when it saves one file over shards."""
+    if not name.endswith(INDEX) or name.removesuffix(INDEX) not in folder.names:
+        return False
+    places = read_json(folder.file(name)).get("weight_map")
+    return isinstance(places, dict) and folder.names.isdisjoint(map(str, places.values()))
+
+
 def read_modules(folder: Folder, modules: Iterable[str]) -> Tensors:
     """The weights in these subfolders, named `subfolder/tensor`."""
     tensors: Tensors = {}
     for module in modules:
-        for name in [f"{module}/{stem}" for stem in _STEMS if f"{module}/{stem}" in folder.names][
-            :1
-        ]:
+        candidates = (f"{module}/{stem}" for stem in _STEMS)
+        if name := next((name for name in candidates if name in folder.names), None):
             tensors |= {f"{module}/{key}": x for key, x in read_entry(folder, name).items()}
     return tensors
 

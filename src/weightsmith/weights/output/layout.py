@@ -96,15 +96,16 @@ def foreign_entries(path: Path) -> list[str]:
     folder, entries = LocalFolder(path), sorted(os.listdir(path))
     if not any(map(STANDARD_NAME.fullmatch, entries)):
         return entries
-    config, known = None, {*_ALSO_OF_A_MODEL, ".DS_Store"}
+    config, known, subfolders = None, {*_ALSO_OF_A_MODEL, ".DS_Store"}, set()
     with suppress(InputError):  # a damaged model may be replaced too
         config = read_config(folder)
     with suppress(InputError):
-        known.update(find_side_files(folder, config))
-    subfolders = {name.partition("/")[0] for name in known if "/" in name}
+        known.update(files := find_side_files(folder, config))
+        subfolders.update(module_folders(files))  # some, such as Normalize's, are empty
+    subfolders |= {name.partition("/")[0] for name in known if "/" in name}
     names = []
     for entry in entries:
-        if entry in subfolders and not (path / entry).is_symlink():
+        if entry in subfolders and (path / entry).is_dir() and not (path / entry).is_symlink():
             names += [f"{entry}/{name}" for name in sorted(os.listdir(path / entry))]
         else:
             names.append(entry)

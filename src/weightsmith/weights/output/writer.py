@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from weightsmith.config.sizes import parse_size
+from weightsmith.errors import InputError
 from weightsmith.weights.checkpoint import Checkpoint
 from weightsmith.weights.files import Extent, File, Handle, LocalFile
 from weightsmith.weights.formats.side_files import refuse_lfs_pointer
@@ -29,6 +30,10 @@ def write_checkpoint(
     sync: bool,
     progress: Callable[[int, int], None] | None,
 ) -> None:
+    if out.suffix == ".safetensors" and not out.is_dir():
+        raise InputError(
+            f"A model is saved as a folder, not a file. Name one: {out.with_suffix('')}"
+        )
     layout = Layout(checkpoint, parse_size(shard_size))
     with (
         staged_folder(
