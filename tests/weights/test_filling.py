@@ -1,5 +1,6 @@
 import copy
 
+import peft
 import pytest
 import torch
 from torch import nn
@@ -77,6 +78,12 @@ def test_fused_experts_are_filled_when_not_strict(tmp_path):
 def test_a_live_mixtral_can_be_saved(tmp_path):
     model = tiny.build("MixtralForCausalLM", **MIXTRAL)
     assert_same(tiny.loaded(ws.load(model).save(tmp_path / "out")), model)
+
+
+def test_the_base_of_a_model_with_adapters(llamas):
+    model = peft.get_peft_model(tiny.llama(1), peft.LoraConfig())
+    ws.load(llamas[0]).load_into(model, strict=False)
+    assert_same(model.unload(), tiny.llama())
 
 
 def test_types_and_layouts_are_kept():

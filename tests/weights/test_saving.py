@@ -61,9 +61,15 @@ def test_ties_of_a_plain_module(tmp_path):
     assert_close(other.state_dict(), model.state_dict())
 
 
+def test_a_tied_name_that_the_metadata_uses(tmp_path):
+    state = dict.fromkeys(["w", "format"], torch.ones(2))
+    assert_close(ws.load(ws.load(state).save(tmp_path / "out")).state_dict(), state)
+
+
 def test_tied_plus_untied_keeps_both_tensors(tmp_path):
     tied, untied = tiny.llama(tie_word_embeddings=True), tiny.llama(1)
     again = tiny.loaded((ws.load(tied) + untied).save(tmp_path / "out"))
+    assert not again.config.tie_word_embeddings
     assert_close(again.lm_head.weight, tied.lm_head.weight + untied.lm_head.weight)
 
 

@@ -289,6 +289,10 @@ def _combine(
         inputs=frozenset().union(*(checkpoint.inputs for checkpoint in checkpoints)),
         device=checkpoints[0].device if device is None else str(device),
     )
+    untied = any((c.config or {}).get("tie_word_embeddings") is False for c in checkpoints)
+    if untied and donor.config and donor.ties.keys() & result.keys() - result.ties.keys():
+        # Or a loader that trusts the config would drop the head.
+        result = replace(result, config=donor.config | {"tie_word_embeddings": False})
     return deliver(result, operands[0], device) if all(map(is_plain, operands)) else result
 
 

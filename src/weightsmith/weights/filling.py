@@ -31,7 +31,7 @@ def fill_model(checkpoint: Checkpoint, model: torch.nn.Module, strict: bool) -> 
     renamed = match_names(checkpoint, targets)
     offered = {renamed.get(name, name): tensor for name, tensor in checkpoint.items()}
     unmatched = offered.keys() - targets.keys() and targets.keys() - offered.keys()
-    if unmatched and hasattr(type(model), "from_pretrained"):
+    if unmatched and hasattr(type(model), "config_class"):
         offered = _converted(checkpoint, model, strict) or offered
     sources = _pair(offered, targets, strict, f"{checkpoint.name} and the {type(model).__name__}")
 

@@ -90,7 +90,7 @@ def storage_of(tensor: torch.Tensor) -> Hashable:
 def unwrapped(module: torch.nn.Module) -> torch.nn.Module:
     """The transformers model within torch.compile or DDP, or else the module itself."""
     inner = module
-    while not hasattr(type(inner), "from_pretrained"):
+    while not hasattr(type(inner), "config_class"):
         children = dict(inner.named_children())
         if list(children) not in (["module"], ["_orig_mod"]):
             return module

@@ -15,6 +15,7 @@ _WRAPPERS = frozenset(
         "model",
         "module",
         "base_model",
+        "base_layer",
         "_orig_mod",
         "_fsdp_wrapped_module",
         "_checkpoint_wrapped_module",

@@ -62,7 +62,8 @@ class Layout:
         self.size = self.tensor_bytes + sum(sizes)
 
     def _add(self, checkpoint: Checkpoint, prefix: str, stem: str, shard_size: int) -> None:
-        ties = checkpoint.ties
+        # The metadata's `format` is taken, so a tied tensor of that name is stored again.
+        ties = {alias: name for alias, name in checkpoint.ties.items() if alias != "format"}
         shards = list(_shards({n: x for n, x in checkpoint.items() if n not in ties}, shard_size))
         weight_map = {}
         for number, tensors in enumerate(shards, 1):
