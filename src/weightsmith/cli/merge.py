@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import argparse
 import time
+from dataclasses import replace
 from pathlib import Path
 
+from weightsmith.cli import mergekit_flags
 from weightsmith.cli import options as shared
 from weightsmith.cli.terminal import progress_display, show
 from weightsmith.config.sizes import format_size, parse_size
@@ -15,6 +17,9 @@ from weightsmith.errors import counted
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("recipe", metavar="RECIPE", help="a YAML file in mergekit's format")
     parser.add_argument("out", metavar="OUT", type=Path, help="the folder to write the model to")
+    parser.add_argument(
+        "--dry-run", action="store_true", help="check and show the plan; write nothing"
+    )
     parser.add_argument("--strict", action="store_true", help="treat warnings as errors")
     parser.add_argument("--seed", type=int, metavar="N", help="overrides the recipe's (default: 0)")
     shared.add_limits(parser)
@@ -27,20 +32,43 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="write NaNs and infinities instead of stopping",
     )
+    mergekit_flags.add_arguments(parser)
 
 
 def run(options: argparse.Namespace) -> None:
     started = time.monotonic()
+    mergekit_flags.apply(options)
     from weightsmith.merging.planning.plan import plan_merge
     from weightsmith.merging.recipe.reading import recipe_documents
+    from weightsmith.weights.formats.side_files import CHAT_TEMPLATE_FILES, TOKENIZER_FILES
+    from weightsmith.weights.output.layout import MODEL_CARD
+    from weightsmith.weights.output.writer import check_output
 
-    overrides = {} if options.seed is None else {"seed": options.seed}
+    keys = "seed", "allow_crimes", "unsafe_truncate_embeddings"
+    overrides = {key: value for key in keys if (value := getattr(options, key)) is not None}
     shard_size = parse_size(options.shard_size)
     with shared.limits(options):
+        documents = recipe_documents(options.recipe)
         plan = plan_merge(
-            recipe_documents(options.recipe), overrides=overrides, strict=options.strict
+            documents, overrides=overrides, strict=options.strict, dry_run=options.dry_run
         )
         result = plan.checkpoint
+        if not options.copy_tokenizer:
+            unwanted = TOKENIZER_FILES, CHAT_TEMPLATE_FILES
+            kept = {
+                n: f for n, f in result.files.items() if not any(p.fullmatch(n) for p in unwanted)
+            }
+            result = replace(result, files=kept)
+        if not options.write_model_card:
+            result = replace(
+                result, record={n: f for n, f in result.record.items() if n != MODEL_CARD}
+            )
+        if options.dry_run:
+            from weightsmith.merging.preview import preview
+
+            show(preview(replace(plan, checkpoint=result), options.out, shard_size))
+            check_output(result, options.out, options.overwrite)
+            return
         with progress_display("Merging", options.quiet) as progress:
             result.save(
                 options.out,
@@ -52,10 +80,5 @@ def run(options: argparse.Namespace) -> None:
             )
     if not options.quiet:
         stored = set(result.values())
-        size, seconds = format_size(sum(x.nbytes for x in stored)), time.monotonic() - started
-        show(
-            [
-                f"Wrote {counted(len(stored), 'tensor')}, {size}, to {options.out} in "
-                f"{seconds:.1f} s."
-            ]
-        )
+        what = f"{counted(len(stored), 'tensor')}, {format_size(sum(x.nbytes for x in stored))}"
+        show([f"Wrote {what}, to {options.out} in {time.monotonic() - started:.1f} s."])

@@ -42,6 +42,10 @@ class Findings:
     def failed(self) -> bool:
         return bool(self._faults)
 
+    @property
+    def doubts(self) -> list[str]:
+        return list(_messages(self._doubts))
+
     @contextmanager
     def collecting(self, where: str = "") -> Iterator[None]:
         """Record an `InputError` raised in the block as faults, and carry on after it."""

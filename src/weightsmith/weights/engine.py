@@ -118,7 +118,8 @@ class Engine:
     def require(self, count: int, purpose: str) -> None:
         """Refuse work that needs more memory at once than the limit leaves."""
         if count > self.budget // 2:
-            needed = format_size(1.01 * (2 * count + RESERVED_BYTES)).replace(" ", "")
+            # Twice what this sweep needs, so that the tensor's other sweeps fit too.
+            needed = format_size(4 * count + RESERVED_BYTES).replace(" ", "")
             raise InputError(
                 f"{purpose} needs {format_size(count)} at once, more than the memory limit "
                 f"allows. Pass --max-memory {needed} (in Python, use ws.limits)."

@@ -10,9 +10,12 @@ from weightsmith.errors import InputError
 from weightsmith.weights.dtypes import DType, promote
 from weightsmith.weights.expressions import Computed, Expression
 from weightsmith.weights.kernels.program import FORMATS, Op
+from weightsmith.weights.structure import Rivals
 from weightsmith.weights.tensor import LazyTensor
 
 Tensors = Sequence[LazyTensor]
+
+LONGEST_ROW = 1 << 18  # that a ranked draw holds in memory; longer ones fetch their rivals
 
 
 def _step(op: Op, xs: Tensors, *numbers: float, row: int = 1) -> LazyTensor:
@@ -127,8 +130,12 @@ def keep_by_rank(x: LazyTensor, lowest: float, highest: float, key: str) -> Lazy
     if line < 2:
         return keep_randomly(x, (lowest + highest) / 2, key)
     stride = math.prod(inner)
-    if line * stride >= 1 << 30:
-        raise InputError("Ranks cannot be taken in rows of more than a billion elements.")
+    if line * stride > LONGEST_ROW:
+        lead = absolute(x) - absolute(Rivals(unrounded(x), line, stride, key))
+        low, tied, high = (
+            keep_randomly(x, p, key) for p in (lowest, (lowest + highest) / 2, highest)
+        )
+        return where_larger(clamp(lead, 0), 0, high, where_larger(lead, 0, low, tied))
     numbers = _limit(lowest), _limit(highest), *_hash_keys(key), stride
     return _step(Op.RANKED_DRAW, [x], *numbers, row=line * stride)
 

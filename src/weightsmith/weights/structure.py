@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import itertools
 import math
+import random
 from collections.abc import Sequence
 
 import numpy as np
@@ -82,12 +83,39 @@ class GatheredRows(LazyTensor):
         return read
 
 
+class Rivals(LazyTensor):
+    """For each element, a random other one of its line: `line` elements, `stride` apart.
+
+    The elements of a run share one random shift, so that they are read together.
+    """
+
+    RUN = 1 << 14
+
+    def __init__(self, x: LazyTensor, line: int, stride: int, key: str) -> None:
+        super().__init__(x.shape, x.dtype, [x])
+        self._line, self._stride, self._key = line, stride, key
+
+    def open(self) -> Reader:
+        read_x, slab = self.inputs[0].open(), self._line * self._stride
+
+        def read(start: int, out: Array) -> None:
+            while len(out):
+                run, within = start // self.RUN, start % slab
+                shift = random.Random(f"{run}:{self._key}").random() * (self._line - 1)
+                rival = (within + (1 + int(shift)) * self._stride) % slab
+                count = min(len(out), (run + 1) * self.RUN - start, slab - max(within, rival))
+                read_x(start - within + rival, out[:count])
+                start, out = start + count, out[count:]
+
+        return read
+
+
 class Broadcast(LazyTensor):
     """A small grid of values, each repeated over its cell of a tensor that is seen as a matrix."""
 
     def __init__(self, grid: Array, shape: Shape, columns: int, cell: tuple[int, int]) -> None:
-        super().__init__(shape, DType.float32)
-        self._grid = grid.astype(np.float32, copy=False)
+        super().__init__(shape, DType.float64 if grid.dtype == np.float64 else DType.float32)
+        self._grid = grid.astype(self.dtype.storage, copy=False)
         self._columns = columns
         self._cell = cell
 
@@ -111,12 +139,16 @@ class Broadcast(LazyTensor):
         return read
 
 
+def _as_computed(values: Array, like: LazyTensor) -> Array:
+    return values.astype(np.float64 if like.dtype is DType.float64 else np.float32)
+
+
 def per_row(values: Array, like: LazyTensor) -> LazyTensor:
     """Repeat each value over one of `len(values)` equal runs of elements."""
     columns = like.size // len(values)
-    return Broadcast(values[:, None], like.shape, columns, (1, columns))
+    return Broadcast(_as_computed(values, like)[:, None], like.shape, columns, (1, columns))
 
 
 def per_column(values: Array, like: LazyTensor) -> LazyTensor:
     """Repeat the values once for each row of their length."""
-    return Broadcast(values[None], like.shape, len(values), (like.size, 1))
+    return Broadcast(_as_computed(values, like)[None], like.shape, len(values), (like.size, 1))

@@ -79,6 +79,7 @@ class Heads:
             spare = [] if agrees else [name for name in model.tensors if "pooler." in name]
             for name in self._names(model) + [n for n in spare if n not in giver.tensors]:
                 del model.tensors[name]
+                model.left_out.append(name)
                 findings.note(
                     f"The head, architecture and labels come from {giver.name}, so the head of "
                     f"{model.name} is left out.",

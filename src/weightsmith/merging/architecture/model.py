@@ -21,6 +21,7 @@ class Model:
         self.name = checkpoint.name
         self.config: Json = checkpoint.config or {}
         self.tensors = dict(checkpoint.tensors)
+        self.left_out: list[str] = []  # its head, where another model gives that
 
     @cached_property
     def stacks(self) -> dict[str, Stack]:

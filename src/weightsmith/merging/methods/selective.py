@@ -56,7 +56,9 @@ class ArceeFusion(Method):
 
     def merge(self, inputs: Inputs) -> LazyTensor:
         base, model = inputs.with_base
-        score = inputs.deltas[0] * per_row(row_divergences(model, base), base)
+        (score,) = inputs.deltas
+        if math.prod(base.shape[:-1]) > 1:  # a lone row's divergence would scale all scores alike
+            score *= per_row(row_divergences(model, base), base)
         ranks = [base.size - int(share * (base.size - 1)) for share in (0.25, 0.5, 0.75)]
         low, median, high = (cut.size for cut in find_cuts([score] * 3, ranks))
         return where_larger(score, median + 1.5 * (high - low), model, base, equal_before=math.inf)

@@ -197,11 +197,8 @@ class TensorMaker:
             else:
                 root = core_name(name).partition(".")[0]
                 needed = root in {core_name(other).partition(".")[0] for other in model.tensors}
-                needed = needed or (
-                    role is not None
-                    and root == core_name(name).rpartition(".")[0]
-                    and "/" not in name
-                )
+                # A whole tower may be absent, but not a plain model's embedding or final norm.
+                needed |= role is not None and core_name(name).count(".") == 1 and "/" not in name
             if needed:
                 self._findings.fault(
                     f"{model.name} lacks tensors that other inputs have, so it is damaged or of "

@@ -1,0 +1,140 @@
+"""Describing models, and how they differ from a base, layer by layer."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import combinations
+
+import numpy as np
+
+from weightsmith.errors import InputError, NonFiniteError, warn
+from weightsmith.merging.architecture.layers import in_layer
+from weightsmith.merging.architecture.model import Model, align_names
+from weightsmith.merging.architecture.roles import is_derived
+from weightsmith.merging.findings import Findings
+from weightsmith.merging.kinship import check_kinship
+from weightsmith.weights.checkpoint import Checkpoint
+from weightsmith.weights.comparing import equal
+from weightsmith.weights.dtypes import Array
+from weightsmith.weights.formats.side_files import Json
+from weightsmith.weights.loading import load
+from weightsmith.weights.locations import Location
+from weightsmith.weights.naming import natural_order
+from weightsmith.weights.output.tensors import each_named
+from weightsmith.weights.statistics import dots
+from weightsmith.weights.steps import Tensors, absolute, where_larger
+from weightsmith.weights.stored import open_stored
+
+FORMAT = 1
+
+
+def inspect_models(names: Sequence[str], base: str | None) -> Json:
+    """With several models and no base, the first is the base."""
+    everyone = [*names] if base is None else [base, *names]
+    if len(everyone) == 1:
+        return {"format": FORMAT, "models": [_describe(_as_merged_or_stored(everyone[0]))]}
+    models = [Model(load(name)) for name in everyone]
+    findings = Findings()
+    align_names(models, models[0], findings)
+    comparison = _compare(models, findings)
+    check_kinship(models, models[0], equal, findings)
+    warnings = findings.doubts
+    findings.report()
+    described = [_describe(model.checkpoint) for model in models]
+    return {"format": FORMAT, "models": described, "comparison": comparison, "warnings": warnings}
+
+
+def _as_merged_or_stored(name: str) -> Checkpoint:
+    """A quantised model cannot be merged, but its tensors can still be listed."""
+    try:
+        return load(name)
+    except InputError as refusal:
+        try:
+            stored = open_stored(Location(name, literal=False))
+        except InputError:
+            raise refusal from None
+        warn(f"{refusal} These are its tensors as stored.")
+        return stored
+
+
+def _describe(checkpoint: Checkpoint) -> Json:
+    ties, stored = checkpoint.ties, set(checkpoint.values())
+    return {
+        "name": checkpoint.name,
+        "architectures": (checkpoint.config or {}).get("architectures"),
+        "parameters": sum(x.size for x in stored if x.dtype.is_float),
+        "bytes": sum(x.nbytes for x in stored),
+        "tensors": [
+            {"name": name, "dtype": str(x.dtype), "shape": list(x.shape), "tied_to": ties.get(name)}
+            for name, x in sorted(checkpoint.items(), key=lambda item: natural_order(item[0]))
+        ],
+    }
+
+
+def _compare(models: Sequence[Model], findings: Findings) -> Json:
+    shared: dict[str, Tensors] = {}
+    unmatched = []
+    ties = Checkpoint(models[0].tensors).ties
+    for name in sorted({name for model in models for name in model.tensors}, key=natural_order):
+        xs = [model.tensors[name] for model in models if name in model.tensors]
+        if len(xs) < len(models) or len({(x.shape, x.dtype.is_float) for x in xs}) > 1:
+            unmatched.append(name)
+        elif xs[0].dtype.is_float and name not in ties and not is_derived(name):
+            shared[name] = xs
+    if not shared:
+        raise InputError("The models have no tensor of one name and shape, so nothing to compare.")
+
+    def measure(name: str, xs: Tensors) -> Array | None:
+        try:
+            return _sums(xs)
+        except NonFiniteError as error:
+            findings.doubt(str(error))
+            return None
+
+    layers: dict[str, Array] = {}
+    for name, sums in zip(shared, each_named(measure, shared), strict=True):
+        place = in_layer(name)
+        layer = f"{place.stack}{place.number}" if place else name
+        if sums is not None:
+            layers[layer] = layers.get(layer, 0) + sums
+    count = len(models) - 1
+    total = sum(layers.values(), np.zeros(1 + count + 3 * len(_pairs(count))))
+    return {
+        "base": models[0].name,
+        "experts": [model.name for model in models[1:]],
+        "pairs": _pairs(count),
+        "layers": [{"name": name, **_figures(sums, count)} for name, sums in layers.items()],
+        "total": _figures(total, count),
+        "unmatched": unmatched,
+    }
+
+
+def _pairs(count: int) -> list[tuple[int, int]]:
+    return list(combinations(range(count), 2))
+
+
+def _sums(xs: Tensors) -> Array:
+    """Squared norms, then for each pair: dot product, places both changed, and net agreement."""
+    deltas = [x - xs[0] for x in xs[1:]]
+    signs = [where_larger(delta, 0, delta / absolute(delta)) for delta in deltas]
+    kinds = deltas, list(map(absolute, signs)), signs
+    pairs = [(kind[i], kind[j]) for kind in kinds for i, j in _pairs(len(deltas))]
+    return dots([*((x, x) for x in [xs[0], *deltas]), *pairs])
+
+
+def _figures(sums: Array, count: int) -> Json:
+    base, *norms = np.sqrt(sums[: 1 + count]).tolist()
+    products, both, agreement = sums[1 + count :].reshape(3, -1).tolist()
+
+    def ratio(part: float, whole: float) -> float | None:
+        return part / whole if whole else None
+
+    return {
+        "delta_norms": norms,
+        "relative_norms": [ratio(norm, base) for norm in norms],
+        "cosines": [
+            ratio(product, norms[i] * norms[j])
+            for product, (i, j) in zip(products, _pairs(count), strict=True)
+        ],
+        "sign_conflicts": [ratio((n - net) / 2, n) for n, net in zip(both, agreement, strict=True)],
+    }

@@ -1,0 +1,75 @@
+"""The stages of a recipe with several documents: their order, and which to keep lazy."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from graphlib import CycleError, TopologicalSorter
+
+from weightsmith.errors import InputError
+from weightsmith.merging.findings import Findings
+from weightsmith.merging.methods import METHODS
+from weightsmith.merging.planning.cast import references
+from weightsmith.merging.recipe.reading import Stage
+
+_READS_PER_WRITE = 3  # what writing a tensor costs, in reads of it
+
+
+def in_order(stages: list[Stage], findings: Findings) -> list[Stage]:
+    """The stages that the result needs, each after those that it uses."""
+    if len(stages) == 1:
+        return stages
+    by_name: dict[str | None, Stage] = {}
+    for stage in stages:
+        if by_name.setdefault(stage.recipe.name, stage) is not stage:
+            what = (
+                f"is also named {stage.recipe.name}" if stage.recipe.name else "has no name either"
+            )
+            raise InputError(
+                f"{stage.document.where('name')}: An earlier document {what}. Give each stage its "
+                "own `name`; only the last may have none."
+            )
+    uses = {name: _mentions(stage) & by_name.keys() for name, stage in by_name.items()}
+    used = set().union(*uses.values())
+    final = (
+        None
+        if None in by_name
+        else [stages[-1].recipe.name, *(n for n in uses if n not in used)][-1]
+    )
+    needed: dict[str | None, set[str | None]] = {}
+    pending = [final]
+    while pending:
+        if (name := pending.pop()) not in needed:
+            needed[name] = uses[name]
+            pending += uses[name]
+    for name in by_name.keys() - needed.keys():
+        where = by_name[name].document.where("name")
+        findings.doubt(f"{where}: The result does not use the stage {name}, so it is skipped.")
+    try:
+        return [by_name[name] for name in TopologicalSorter(needed).static_order()]
+    except CycleError as error:
+        cycle = error.args[1]
+        where = by_name[cycle[0]].document.where("name")
+        raise InputError(f"{where}: Stages use each other: {' -> '.join(cycle)}.") from error
+
+
+def worth_writing(stages: Sequence[Stage]) -> set[str | None]:
+    """The stages that later ones read so often that it is cheaper to store each tensor once."""
+    reads: Counter[str | None] = Counter()
+    written = set()
+    for stage in reversed(stages):
+        times = reads[stage.recipe.name] or 1
+        inputs = len({reference for reference, _, merged in references(stage.recipe) if merged})
+        if times * inputs > inputs + _READS_PER_WRITE + times:
+            written.add(stage.recipe.name)
+            times = 1
+        # Its statistics are remembered, so only its last sweep is repeated.
+        sweeps = METHODS[stage.recipe.merge_method].sweeps
+        reads.update(dict.fromkeys(_mentions(stage), sweeps - 1 + times))
+    return written
+
+
+def _mentions(stage: Stage) -> set[str | None]:
+    models = [reference.model for reference, _, _ in references(stage.recipe)]
+    names = [model if isinstance(model, str) else model.name for model in models]
+    return {spelling for name in names for spelling in (name, name.partition("+")[0])}

@@ -1,0 +1,140 @@
+"""What a dry run shows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from weightsmith.config.sizes import format_size
+from weightsmith.errors import counted, listing
+from weightsmith.merging.architecture.configs import differences, flattened, shown
+from weightsmith.merging.architecture.layers import in_layer
+from weightsmith.merging.architecture.model import Model
+from weightsmith.merging.planning.plan import Plan
+from weightsmith.merging.planning.stage import StagePlan
+from weightsmith.merging.planning.tensors import Outcome
+from weightsmith.merging.tables import table
+from weightsmith.weights.engine import running
+from weightsmith.weights.naming import natural_order
+from weightsmith.weights.output.layout import Layout
+
+
+def preview(plan: Plan, out: Path, shard_size: int) -> list[str]:
+    lines = []
+    for stage in plan.stages:
+        for section in _models, _coefficients, _exceptions, _configs:
+            if found := list(section(stage)):
+                lines += [*found, ""]
+    layout = Layout(plan.checkpoint, shard_size)
+    elements = sum(place.tensor.size for place in layout.places.values())
+    with running() as engine:
+        memory = f"at most {format_size(engine.settings.max_memory)}"
+        memory += f", on {counted(engine.threads, 'thread')} ({engine.backend.name} kernels)"
+    tensors = f"{len(layout.places):,}, with {elements:,} elements, mostly {plan.checkpoint.dtype}"
+    rows = [
+        ("Tensors", tensors),
+        ("Size", format_size(layout.size)),
+        ("Files", listing(sorted(layout.files), 12)),
+        ("Memory", memory),
+    ]
+    return [*lines, f"Output to {out} (not written: this is a dry run)", *table(rows)]
+
+
+def _labels(stage: StagePlan) -> dict[Model, str]:
+    experts = [model for model in stage.cast.merged if model is not stage.cast.base]
+    labels = {model: f"#{number}" for number, model in enumerate(experts, 1)}
+    return {stage.cast.base: "base", **labels} if stage.cast.base else labels
+
+
+def _models(stage: StagePlan) -> Iterator[str]:
+    recipe = stage.stage.recipe
+    title = f"Stage {recipe.name}: " if recipe.name else "Merge by "
+    yield f"{title}{recipe.merge_method}, seed {recipe.seed}"
+    yield from table([(label, model.name) for model, label in _labels(stage).items()])
+
+
+def _coefficients(stage: StagePlan) -> Iterator[str]:
+    """A row for each layer, and more where its tensors have different settings."""
+    labels = _labels(stage)
+    layers: dict[str, dict[tuple[str, ...], list[str]]] = {}
+    settings: dict[str, set[str]] = {}
+    for outcome in sorted(stage.outcomes, key=lambda outcome: natural_order(outcome.name)):
+        if outcome.method:
+            values = {k: _value(v) for k, v in outcome.method.model_dump(by_alias=True).items()}
+            for key, value in values.items():
+                settings.setdefault(key, set()).add(value)
+            place, method = in_layer(outcome.name), outcome.method
+            layer = f"{place.stack}{place.number}." if place else outcome.name
+            row = (_sources(outcome, labels), *values.values())
+            layers.setdefault(layer, {}).setdefault(row, []).append(place.rest if place else "")
+    if not layers:
+        return
+    columns = [key for key, seen in settings.items() if len(seen) > 1 or method.is_per_model(key)]
+    rows = [["Tensors", "Models", *columns]]
+    for layer, groups in layers.items():
+        for (sources, *cells), names in groups.items():
+            others = [name for group in groups.values() if group is not names for name in group]
+            varying = [cell for key, cell in zip(settings, cells, strict=True) if key in columns]
+            rows.append([layer + _summary(names, others), sources, *varying])
+    yield "Coefficients"
+    yield from table(rows)
+    if constant := [f"{key} {min(seen)}" for key, seen in settings.items() if key not in columns]:
+        yield f"  Everywhere: {', '.join(constant)}"
+
+
+def _sources(outcome: Outcome, labels: dict[Model, str]) -> str:
+    texts = []
+    for model, name in outcome.inputs:
+        place = in_layer(name) if name != outcome.name else None
+        texts.append(f"{labels[model]} layer {place.number}" if place else labels[model])
+    return ", ".join(texts)
+
+
+def _value(value: Any) -> str:
+    if isinstance(value, tuple):
+        return ", ".join(map(_value, value))
+    return f"{value:.4g}" if isinstance(value, float) else str(value).lower()
+
+
+def _summary(names: Sequence[str], others: Sequence[str]) -> str:
+    """The shortest beginnings that tell these tensors of a layer from its others."""
+    if not others:
+        return "*" if names != [""] else ""
+    stems = []
+    for name in names:
+        parts = name.split(".")
+        options = [".".join(parts[:length]) + "." for length in range(1, len(parts))]
+        unique = (stem + "*" for stem in options if not any(o.startswith(stem) for o in others))
+        stems.append(next(unique, name))
+    stems = list(dict.fromkeys(stems))
+    return stems[0] if len(stems) == 1 else f"{{{listing(stems, 3)}}}"
+
+
+def _exceptions(stage: StagePlan) -> Iterator[str]:
+    rows = [(outcome.name, outcome.remark) for outcome in stage.outcomes if outcome.remark]
+    for model in stage.cast.merged:
+        rows += [
+            (name, f"of {model.name} is dropped: another model gives the head")
+            for name in model.left_out
+        ]
+    rows += [
+        (alias, f"tied to {name}, and not written") for alias, name in stage.checkpoint.ties.items()
+    ]
+    if rows:
+        yield "Tensors that are not merged from all models"
+        yield from table(rows)
+
+
+def _configs(stage: StagePlan) -> Iterator[str]:
+    labels = {model: label for model, label in _labels(stage).items() if model.config}
+    result = dict(flattened(stage.checkpoint.config or {}))
+    rows = differences([*labels, Model(stage.checkpoint)]) if labels else {}
+    if rows:
+        yield f"Config differences ({stage.cast.donor.name} wins, unless the merge changes the key)"
+        cells = [
+            [key, *(shown(row[m]) for m in labels), shown(result.get(key))]
+            for key, row in rows.items()
+        ]
+        short = [[cell if len(cell) < 44 else cell[:40] + "..." for cell in row] for row in cells]
+        yield from table([["Key", *labels.values(), "Result"], *short])

@@ -1,0 +1,151 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from formulas import ranked
+from weightsmith.weights import selection, statistics, steps, structure
+from weightsmith.weights.arrays import ArrayTensor
+from weightsmith.weights.dtypes import DType, encode
+from weightsmith.weights.engine import configured
+from weightsmith.weights.kernels.backend import named_backend
+from weightsmith.weights.kernels.native import native_backends
+from weightsmith.weights.sweeps import materialize
+
+BACKENDS = [named_backend("numpy"), *native_backends()]
+every_backend = pytest.mark.parametrize("backend", BACKENDS, ids=lambda backend: backend.name)
+
+
+def lazy(values):
+    return ArrayTensor(np.asarray(values, np.float32))
+
+
+def as_torch(stored, dtype):
+    signed = stored.view(f"i{stored.itemsize}")
+    return torch.from_numpy(signed).view(getattr(torch, dtype.name))
+
+
+def assert_same_floats(got, expected):
+    torch.testing.assert_close(got.float(), expected.float(), rtol=0, atol=0, equal_nan=True)
+    numbers = ~expected.float().isnan()
+    assert torch.equal(got.float().signbit()[numbers], expected.float().signbit()[numbers])
+
+
+@every_backend
+@pytest.mark.parametrize("dtype", [d for d in DType if d.is_float and d.itemsize <= 2], ids=str)
+def test_every_bit_pattern_decodes_as_in_torch(backend, dtype):
+    bits = np.arange(256**dtype.itemsize).astype(f"u{dtype.itemsize}")
+    with configured(backend=backend, check_finite=False):
+        got = steps.rounded(ArrayTensor(bits.view(dtype.storage), dtype), DType.float32).torch()
+    assert_same_floats(got, as_torch(bits, dtype))
+
+
+@every_backend
+@pytest.mark.parametrize("dtype", [DType.float16, DType.bfloat16], ids=str)
+def test_rounding_is_to_nearest_even_as_in_torch(backend, dtype):
+    # Every exponent and leading mantissa, with endings on and beside each halfway point.
+    endings = np.array([0, 1, 0xFFF, 0x1000, 0x1001, 0x3000, 0x7FFF, 0x8000, 0x8001], np.uint32)
+    values = np.add.outer(np.arange(1 << 16, dtype=np.uint32) << 16, endings).view(np.float32)
+    with configured(backend=backend, check_finite=False):
+        got = steps.rounded(ArrayTensor(values), dtype).torch()
+    assert_same_floats(got, torch.from_numpy(values).to(got.dtype))
+
+
+def test_float64_is_rounded_to_bfloat16_only_once():
+    just_over_halfway = np.array([1 + 2**-8 + 2**-40, 1 + 3 * 2**-8 - 2**-40])
+    stored = encode(just_over_halfway, DType.bfloat16)
+    assert as_torch(stored, DType.bfloat16).tolist() == [1 + 2**-7, 1 + 2**-7]
+
+
+@every_backend
+@given(st.integers(1, 9), st.integers(1, 20), st.integers(1, 200), st.integers(0, 99))
+def test_matrix_products_have_the_same_bits_everywhere(backend, rows, rank, columns, seed):
+    rng = np.random.default_rng(seed)
+    left, right = (rng.standard_normal(s, np.float32) for s in [(rows, rank), (rank, columns)])
+    got, reference = np.empty((2, rows, columns), np.float32)
+    backend.multiply(left, right, got)
+    BACKENDS[0].multiply(left, right, reference)
+    np.testing.assert_array_equal(got, reference)
+    np.testing.assert_allclose(got, left.astype(float) @ right, atol=1e-5)
+
+
+@every_backend
+@given(st.integers(1, 40), st.integers(1, 1500), st.integers(0, 99))
+def test_reductions_match_float64(backend, rows, columns, seed):
+    x, y = np.random.default_rng(seed).standard_normal((2, rows, columns), np.float32)
+    pair, wide = [lazy(x), lazy(y)], np.array([x, y], float)
+    logs = torch.tensor(wide).log_softmax(-1)
+    with configured(backend=backend):
+        results = [
+            (statistics.absolute_sums(pair), abs(wide).sum((1, 2))),
+            (statistics.gram(pair), np.einsum("irc,jrc->ij", wide, wide)),
+            (statistics.row_grams(pair, np.copy), np.einsum("irc,jrc->rij", wide, wide)),
+            (statistics.column_grams(pair), np.einsum("irc,jrc->cij", wide, wide)),
+            (statistics.row_divergences(*pair), (logs[0].exp() * (logs[0] - logs[1])).sum(-1)),
+        ]
+    for got, expected in results:
+        np.testing.assert_allclose(got, expected, rtol=1e-11, atol=1e-11)
+
+
+def test_a_long_chain_of_steps_needs_no_recursion():
+    total = lazy([0, 1])
+    for _ in range(3000):
+        total = total + 1
+    assert total.numpy().tolist() == [3000, 3001]
+
+
+DISTRIBUTIONS = {
+    "normal": lambda rng, n: rng.standard_normal(n),
+    "few values": lambda rng, n: rng.integers(-2, 3, n),
+    "all equal": lambda rng, n: np.full(n, -0.5),
+    "mostly zero": lambda rng, n: rng.standard_normal(n) * (rng.random(n) < 0.02),
+    "sorted": lambda rng, n: np.sort(rng.random(n)),
+    "uneven rows": lambda rng, n: (
+        rng.standard_normal(n) * np.exp(3 * rng.standard_normal(99)).repeat(n)[::99]
+    ),
+    "subnormal": lambda rng, n: rng.integers(0, 50, n) * 1e-45,
+}
+
+
+@every_backend
+@pytest.mark.parametrize("misled", [False, True])
+@pytest.mark.parametrize("kind", DISTRIBUTIONS)
+def test_cuts_select_exactly_the_largest(backend, kind, misled, monkeypatch):
+    size, rng = 200_003, np.random.default_rng(0)
+    values = DISTRIBUTIONS[kind](rng, size).astype(np.float32)
+    counts = [0, 1, 2, size // 100, size // 3, size - 1, size, size + 1]
+    if misled:  # a useless sample, and so many searches that each has little room
+        wrong = np.full((2, 64), 0.3, np.float32)
+        monkeypatch.setattr(selection, "sample", lambda xs, count: [wrong] * len(xs))
+        counts += [0] * 300
+    x = lazy(values)
+    with configured(backend=backend, max_memory=72_000_000, block_bytes=200_000):
+        cuts = selection.find_cuts([x] * len(counts), counts)
+        for count, cut in zip(counts[:8], cuts, strict=False):
+            np.testing.assert_array_equal(
+                cut.choose(x, x).numpy(), values * ranked(values, 0, count)
+            )
+
+
+@given(st.data())
+def test_structural_tensors_read_any_run(data):
+    table = np.arange(35, dtype=np.float32).reshape(7, 5)
+    rows = np.array(data.draw(st.lists(st.integers(0, 6), min_size=1, max_size=9)))
+    grid = np.arange(6, dtype=np.float32).reshape(3, 2)
+    cases = [
+        (structure.GatheredRows(lazy(table), rows, (5,)), table[rows]),
+        (
+            structure.Concatenated([lazy(table), lazy([]), lazy(table.T)]),
+            np.r_[table.flat, table.T.flat],
+        ),
+        (structure.View(lazy(table), (2, 4), 9), table.ravel()[9:17]),
+        (structure.Broadcast(grid, (7, 5), 5, (3, 4)), np.kron(grid, np.ones((3, 4)))[:7, :5]),
+        (structure.per_row(table[:, 0], lazy(table)), table[:, :1].repeat(5, axis=1)),
+        (structure.per_column(table[0], lazy(table)), table[:1].repeat(7, axis=0)),
+    ]
+    for tensor, expected in cases:
+        start = data.draw(st.integers(0, tensor.size - 1))
+        count = data.draw(st.integers(1, tensor.size - start))
+        got = materialize(structure.View(tensor, (count,), start))
+        np.testing.assert_array_equal(got, expected.ravel()[start : start + count])
