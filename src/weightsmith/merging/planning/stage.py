@@ -19,6 +19,7 @@ from weightsmith.merging.planning.segments import Segmenter
 from weightsmith.merging.planning.tensors import Outcome, TensorMaker
 from weightsmith.merging.recipe.reading import Stage
 from weightsmith.merging.recipe.references import Reference
+from weightsmith.merging.vocabulary.alignment import Alignment
 from weightsmith.weights.checkpoint import Checkpoint
 from weightsmith.weights.formats.side_files import Json
 from weightsmith.weights.tensor import LazyTensor
@@ -43,6 +44,8 @@ def plan_stage(
     if not alike or not _have_names_in_common(cast, giver, findings):
         findings.report()
     share_ties(cast.everyone, cast.headed, equal)
+    vocabulary = Alignment(stage, cast, findings)
+    vocabulary.fit_inputs()
 
     work = Segmenter(stage, cast, findings).run(giver)
     resolver = Resolver(stage, layered=bool(config), findings=findings)
@@ -52,11 +55,13 @@ def plan_stage(
         with findings.collecting(stage.document.where("slices")):
             restack(config, donor, stack, origins)
     tensors = {outcome.name: outcome.tensor for outcome in outcomes if outcome.tensor is not None}
+    files = donor.checkpoint.files
     if not findings.failed:
         merged = [outcome for outcome in outcomes if outcome.method]
         names = {name for outcome in merged for _, name in [(None, outcome.name), *outcome.inputs]}
         resolver.report_unused({task.segment for task in work.tasks if task.segment}, names)
         maker.report_unused()
+        files = vocabulary.finish(tensors, config)
         settle_ties(tensors, config, findings)
         if not tensors:
             findings.fault(f"{stage.document.where()}: The result would hold no tensors.")
@@ -64,7 +69,7 @@ def plan_stage(
     checkpoint = Checkpoint(
         tensors,
         config or None,
-        donor.checkpoint.files,
+        files,
         name=recipe.name
         or f"the {recipe.merge_method} merge of {counted(len(cast.merged), 'model')}",
         inputs=frozenset().union(*(model.checkpoint.inputs for model in cast.everyone)),

@@ -1,0 +1,121 @@
+"""With a tokenizer setting: the vocabulary of the result, and each model's rows for it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from weightsmith.errors import InputError, counted
+from weightsmith.merging.architecture.model import Model
+from weightsmith.merging.findings import Findings
+from weightsmith.merging.planning.cast import Cast
+from weightsmith.merging.recipe.reading import Stage
+from weightsmith.merging.recipe.schema import Tokenizer, TokenSource
+from weightsmith.merging.vocabulary.inputs import Tokenizers, has_tokenizer
+from weightsmith.merging.vocabulary.layout import Chosen, Layout
+from weightsmith.merging.vocabulary.tokens import GAP, Vocabulary, added_token
+from weightsmith.weights.dtypes import Array
+
+
+class Matcher:
+    def __init__(
+        self, stage: Stage, setting: Tokenizer, cast: Cast, inputs: Tokenizers, findings: Findings
+    ) -> None:
+        self._document, self._setting = stage.document, setting
+        self._where = stage.document.where(
+            "tokenizer" if stage.recipe.tokenizer else "tokenizer_source"
+        )
+        self._cast, self._inputs, self._findings = cast, inputs, findings
+
+    def run(self, owner: Model, models: Sequence[Model]) -> tuple[Vocabulary, Layout]:
+        """`owner` gives the tokenizer, and `models` are those whose rows are to be matched."""
+        lenders = [model for model in models if model in self._cast.merged]
+        result = self._vocabulary(owner)
+        vocabularies = {model: self._vocabulary(model) for model in models}
+        if self._setting.source == "union":
+            result = self._union(result, {model: vocabularies[model] for model in lenders})
+        new = [token for token in self._setting.tokens if result.id_of(token) is None]
+        result = result.extended(list(map(added_token, new)))
+        if not result.gapless and len(result) > len(self._vocabulary(owner)):
+            raise InputError(
+                f"{self._where}: The ids of the tokenizer of {owner.name} have gaps, so tokens "
+                "added to it would load with other ids. Use `tokenizer_source: base`."
+            )
+        rows = {m: v.rows_for(result, self._inputs.rows[m]) for m, v in vocabularies.items()}
+        multiple = self._setting.pad_to_multiple_of or 1
+        layout = Layout(rows, lenders, self._cast.base, -(-len(result) // multiple) * multiple)
+        for token, given in self._setting.tokens.items():
+            where = self._document.where("tokenizer", "tokens", token)
+            place = result.id_of(token)
+            with self._findings.collecting(where):
+                if not token:
+                    raise InputError("A token cannot be empty.")
+                if given.source and place is not None:
+                    model, row = self._row_of(token, given.source)
+                    layout.chosen[place] = Chosen(model, row, given.force, where)
+                elif given.force:
+                    self._findings.doubt(f"{where}: `force` does nothing without a `source`.")
+        self._report_orphans(result, layout)
+        return result, layout
+
+    def _vocabulary(self, model: Model) -> Vocabulary:
+        if vocabulary := self._inputs.vocabulary(model):
+            return vocabulary
+        lack = "is of a kind that cannot be read" if has_tokenizer(model) else "is missing"
+        raise InputError(
+            f"{self._where}: The tokenizer of {model.name} {lack}, so its rows cannot be matched "
+            "by token. Put its tokenizer.json beside its weights, or remove this setting."
+        )
+
+    def _union(self, result: Vocabulary, vocabularies: Mapping[Model, Vocabulary]) -> Vocabulary:
+        for model, theirs in vocabularies.items():
+            ids = np.flatnonzero(result.find(theirs.tokens) < 0)
+            rows, lexicon = self._inputs.rows[model], result.lexicon
+            if len(beyond := ids[ids >= rows]):
+                self._findings.note(
+                    f"{model.name} has no rows for {lexicon.shown(theirs.tokens[beyond])}, so it "
+                    "does not add them to the union."
+                )
+            ids = ids[ids < rows]
+            new = dict(zip(lexicon.texts(theirs.tokens[ids]), ids.tolist(), strict=True))
+            new = {text: at for text, at in new.items() if text and not text.startswith(GAP)}
+            if ordinary := [at for at in new.values() if at not in theirs.added]:
+                self._findings.doubt(
+                    f"{self._where}: The union takes {counted(len(ordinary), 'ordinary token')} "
+                    f"from {model.name}: {lexicon.shown(theirs.tokens[ordinary])}. They become "
+                    "added tokens, which are matched before any other, so text may be split in "
+                    "ways that no input was trained on. To avoid that, name one source."
+                )
+            result = result.extended(
+                [theirs.added.get(at) or added_token(text) for text, at in new.items()]
+            )
+        return result
+
+    def _row_of(self, token: str, source: TokenSource) -> tuple[Model | None, int]:
+        if source.kind == "zero" or source.model is None:
+            return None, 0
+        model = self._cast[source.model]
+        rows, token = self._inputs.rows.get(model, 0), source.token or token
+        row = source.token_id
+        if row is None:
+            row = self._vocabulary(model).id_of(token, rows)
+        if row is None or row >= rows:
+            what = f"the token {token!r}" if row is None else f"the id {row}"
+            raise InputError(
+                f"{model.name} has no row for {what}. Name another model, or another of its "
+                "tokens with `source: {kind: model_token, model: MODEL, token: TOKEN}`."
+            )
+        return model, row
+
+    def _report_orphans(self, result: Vocabulary, layout: Layout) -> None:
+        covered: Array = np.zeros(len(result), bool)
+        for model in layout.lenders:
+            covered |= layout.rows[model] >= 0
+        covered[list(layout.chosen)] = True
+        if not covered.all() and not self._findings.failed:
+            self._findings.doubt(
+                f"{self._where}: No merged model has a row for "
+                f"{result.lexicon.shown(result.tokens[~covered])}, so the result has zeros there. "
+                "Give each a `source` under `tokenizer: tokens:`, or merge a model that has them."
+            )

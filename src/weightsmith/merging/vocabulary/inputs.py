@@ -1,0 +1,59 @@
+"""The tokenizers of a stage's models. Each is read at most once, and only if it must be."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from weightsmith.merging.architecture.model import Model
+from weightsmith.merging.vocabulary.files import same_tokens, vocabulary_files
+from weightsmith.merging.vocabulary.indexed import row_count
+
+if TYPE_CHECKING:
+    from weightsmith.merging.planning.cast import Cast
+    from weightsmith.merging.recipe.schema import Recipe
+    from weightsmith.merging.vocabulary.tokens import Lexicon, Vocabulary
+
+
+def has_tokenizer(model: Model) -> bool:
+    return bool(vocabulary_files(model.checkpoint.files))
+
+
+class Tokenizers:
+    """`rows` has the models with a token embedding. `lead` gives the tokenizer by default."""
+
+    def __init__(self, cast: Cast, recipe: Recipe) -> None:
+        counts = {model: row_count(model, recipe.roles) for model in cast.everyone}
+        self.rows = {model: count for model, count in counts.items() if count}
+        self._donor = cast.donor
+        having = list(filter(has_tokenizer, cast.merged))
+        having.sort(key=lambda model: counts[model] != counts[cast.donor])
+        self.lead = having[0] if having else cast.donor
+        self._twins: dict[Model, Model] = {}
+        self._read: dict[Model, Vocabulary | None] = {}
+        self._lexicon: Lexicon | None = None
+
+    def twin(self, model: Model) -> Model:
+        """The first model asked about that has the same tokenizer, as far as bytes tell."""
+        if model not in self._twins:
+            if has_tokenizer(model):
+                files, known = model.checkpoint.files, dict.fromkeys(self._twins.values())
+                same = (other for other in known if same_tokens(other.checkpoint.files, files))
+                self._twins[model] = next(same, model)
+            else:
+                sizes = self.rows.get(self.lead), self.rows.get(self._donor)
+                shares = model is not self.lead and self.rows.get(model) in sizes
+                self._twins[model] = self.twin(self.lead) if shares else model
+        return self._twins[model]
+
+    def vocabulary(self, model: Model) -> Vocabulary | None:
+        """None if it has no tokenizer, or one of a kind that cannot be read."""
+        from weightsmith.merging.vocabulary.tokens import Lexicon, read_vocabulary
+
+        if self._lexicon is None:
+            self._lexicon = Lexicon()
+        if (twin := self.twin(model)) not in self._read:
+            self._read[twin] = read_vocabulary(twin.checkpoint.files, self._lexicon, twin.name)
+        return self._read[twin]
+
+    def was_read(self, model: Model) -> bool:
+        return self.twin(model) in self._read

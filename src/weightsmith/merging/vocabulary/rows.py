@@ -1,0 +1,90 @@
+"""Lazy tensors made of the rows of others."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from weightsmith.merging.vocabulary.indexed import length
+from weightsmith.weights.arrays import ArrayTensor, SparseTensor
+from weightsmith.weights.dtypes import Array, DType, promote
+from weightsmith.weights.expressions import Deferred, Expression
+from weightsmith.weights.statistics import column_grams
+from weightsmith.weights.steps import constant, rounded, unrounded
+from weightsmith.weights.structure import Concatenated, GatheredRows, View
+from weightsmith.weights.tensor import LazyTensor, Shape
+
+Part = tuple[Array, LazyTensor]  # places in the result, and a matrix with a row for each
+
+
+def width(x: LazyTensor) -> int:
+    return x.size // max(length(x), 1)
+
+
+def taken(x: LazyTensor, rows: Array) -> LazyTensor:
+    """Some rows, as a matrix. A run of them is read straight from its file."""
+    x = unrounded(x) if isinstance(x, Expression) else x
+    if (np.diff(rows) == 1).all():
+        return View(x, (len(rows), width(x)), int(rows[0]) * width(x))
+    return GatheredRows(x, rows, (width(x),))
+
+
+def zeros(count: int, like: LazyTensor) -> LazyTensor:
+    nothing = np.empty(0, like.dtype.storage)
+    return SparseTensor((count, width(like)), like.dtype, np.empty(0, int), nothing, "zeros")
+
+
+def assembled(parts: Sequence[Part], like: LazyTensor) -> LazyTensor:
+    """A tensor of the type and form of `like`. Wider rows are not rounded before they are used."""
+    parts = sorted(parts, key=lambda part: int(part[0][0]))
+    places = np.concatenate([places for places, _ in parts])
+    xs = [x for _, x in parts]
+    dtypes = [x.dtype for x in xs] + [DType.float32 for x in xs if isinstance(x, Expression)]
+    dtype = promote([like.dtype, *dtypes])
+    table = rounded(xs[0], dtype) if len(xs) == 1 else Concatenated([rounded(x, dtype) for x in xs])
+    if (np.diff(places) != 1).any():
+        table = GatheredRows(table, np.argsort(places).astype(np.int32), (width(like),))
+    return _as(View(table, _shape(like, len(places))), like.dtype)
+
+
+def lengthened(x: LazyTensor, count: int, spare: LazyTensor | None = None) -> LazyTensor:
+    """`x` with `count` rows: its own, then those that `spare` has there, then its mean row."""
+    if count == (own := length(x)):
+        return x
+    lent = min(max(length(spare), own), count) if spare else own
+    parts = [(np.arange(own), taken(x, np.arange(own)))]
+    if spare and lent > own:
+        parts.append((np.arange(own, lent), taken(spare, np.arange(own, lent))))
+    if count > lent:
+        parts.append((np.arange(lent, count), _mean_rows(x, count - lent)))
+    return assembled(parts, x)
+
+
+def extended_result(x: LazyTensor, count: int, spare: LazyTensor | None) -> LazyTensor:
+    """`lengthened` for a tensor that is already in the type that is written."""
+    stored = View(x, x.shape)
+    tail = taken(lengthened(stored, count, spare), np.arange(length(x), count))
+    return View(Concatenated([stored, rounded(tail, x.dtype)]), _shape(x, count))
+
+
+def _mean_rows(x: LazyTensor, count: int) -> LazyTensor:
+    matrix = taken(x, np.arange(length(x)))
+    dtype, shape = promote([x.dtype, DType.float32]), (count, width(x))
+
+    def build() -> LazyTensor:
+        sums = column_grams([matrix, constant(1, matrix)])[:, 0, 1]
+        row = (sums / length(x)).astype(dtype.storage)
+        return ArrayTensor(np.broadcast_to(row, shape), dtype, "the mean row")
+
+    return Deferred(shape, dtype, [matrix], build)
+
+
+def _as(x: LazyTensor, dtype: DType) -> LazyTensor:
+    return x if x.dtype is dtype else Deferred(x.shape, dtype, [x], lambda: x)
+
+
+def _shape(like: LazyTensor, count: int) -> Shape:
+    if like.shape[0] == 1 and like.ndim > 1:
+        return (*like.shape[:-1], count)
+    return (count, *like.shape[1:])
