@@ -3,23 +3,31 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Hashable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from weightsmith.errors import InputError
+from weightsmith.errors import InputError, warn
 from weightsmith.weights.checkpoint import Checkpoint
 from weightsmith.weights.locations import Location, local_path, not_found
+from weightsmith.weights.quantization import dequantized
 from weightsmith.weights.stored import open_stored
 from weightsmith.weights.wrapping import is_module, lazy_tensors
+
+if TYPE_CHECKING:
+    from weightsmith.weights.adapters.adapter import Adapter
+
+_FACTOR = re.compile(r"(^|\.)lora[._](embedding_)?(A|B|up|down)(\.|$)")
 
 
 def load(source: Any, *, revision: str | None = None) -> Checkpoint:
     """Open a model lazily. Only headers and the config are read now.
 
     `source` is a folder, a safetensors or PyTorch file, a Hub id with an optional `@revision`,
-    a mapping of torch tensors or NumPy arrays, or an `nn.Module`. A path that exists is never
-    taken for a Hub id. Live tensors are not copied, so a later change to them shows.
+    `base+adapter`, an adapter alone, a mapping of torch tensors or NumPy arrays, or an
+    `nn.Module`. A path that exists is never taken for a Hub id. Live tensors are not copied, so
+    a later change to them shows. Stored FP8 weights are multiplied by their scales.
     """
     if isinstance(source, Checkpoint):
         return source
@@ -32,6 +40,7 @@ def load(source: Any, *, revision: str | None = None) -> Checkpoint:
     if is_module(source):
         from weightsmith.weights.live import load_module
 
+        _refuse_live_adapters(source)
         return load_module(source)
     if isinstance(source, Mapping):
         return Checkpoint(lazy_tensors(source), name="a state dict")
@@ -41,6 +50,15 @@ def load(source: Any, *, revision: str | None = None) -> Checkpoint:
     )
 
 
+def _refuse_live_adapters(model: Any) -> None:
+    for module in model.modules():
+        if any(kind.__module__.startswith("peft.") for kind in type(module).__mro__):
+            raise InputError(
+                f"This {type(model).__name__} holds peft's adapter layers. Pass "
+                "model.merge_and_unload(), or save the adapter and load 'base+adapter'."
+            )
+
+
 class Loader:
     """Gives one object for one model, however it is spelt, so that it is read only once."""
 
@@ -48,19 +66,105 @@ class Loader:
         self.named: dict[str, Checkpoint] = {}  # these win over paths
         self._beside = beside
         self._loaded: dict[Hashable, Checkpoint] = {}
+        self._adapters: dict[Location, Adapter] = {}
+        self._awaiting_base: set[tuple[Location, ...]] = set()
 
     def load(self, model: str | Location | Checkpoint, lora: Location | None = None) -> Checkpoint:
+        """The model's true values: dequantised, and with any adapter applied."""
         if isinstance(model, str):
-            model = Location(model, literal=False)
-        return model if isinstance(model, Checkpoint) else self._open(model)
+            model, written = self._split(model)
+            base = self.load(model, written)
+        elif isinstance(model, Checkpoint):
+            base = self._usable(model, model)
+        else:
+            base = self.named[model.name] if model.name in self.named else self._open(model)
+        return base if lora is None else self._apply(base, self._adapter(lora))
+
+    def _split(self, text: str) -> tuple[Location, Location | None]:
+        if "+" not in text or text in self.named or local_path(text, self._beside):
+            return Location(text, literal=False), None
+        parts = [part.strip() for part in text.split("+")]
+        if len(parts) > 2 or not all(parts):
+            raise InputError(
+                f"{text} is not a path that exists, nor `base+adapter` with one +. In a recipe, "
+                "write paths that hold a + as {model: {path: ...}, lora: {path: ...}}."
+            )
+        return Location(parts[0], literal=False), Location(parts[1], literal=False)
 
     def _open(self, location: Location) -> Checkpoint:
-        if location.name in self.named:
-            return self.named[location.name]
         location = location.parsed(self._beside)
         path = local_path(location.name, self._beside)
         key = path.resolve() if path else location
         if key not in self._loaded:
-            stored = open_stored(location, self._beside)
-            self._loaded[key] = self._loaded.setdefault(stored.locations, stored)
+            self._loaded[key] = self._read(location, path)
         return self._loaded[key]
+
+    def _read(self, location: Location, path: Path | None) -> Checkpoint:
+        if path and _is_adapter(path):
+            return self._on_own_base(location)
+        stored = open_stored(location, self._beside)
+        # On the Hub the tensors tell, which spares every other model a second listing.
+        prefixes = "base_model.model.", "prompt_embeddings"
+        if not path and any(name.startswith(prefixes) or _FACTOR.search(name) for name in stored):
+            return self._on_own_base(stored.locations[0])
+        return self._usable(stored.locations, stored)
+
+    def _usable(self, key: Hashable, checkpoint: Checkpoint) -> Checkpoint:
+        if key not in self._loaded:
+            for name in checkpoint:
+                if "lora" in name and _FACTOR.search(name):
+                    raise InputError(
+                        f"{checkpoint.name} holds LoRA factors, such as {name}, and only their "
+                        "products can be merged. Save the adapter with peft's save_pretrained(), "
+                        "which writes adapter_config.json, and name it as base+adapter."
+                    )
+            self._loaded[key] = dequantized(checkpoint)
+        return self._loaded[key]
+
+    def _adapter(self, location: Location) -> Adapter:
+        from weightsmith.weights.adapters.adapter import open_folder, read_adapter
+
+        location = location.parsed(self._beside)
+        if location not in self._adapters:
+            self._adapters[location] = read_adapter(open_folder(location, self._beside))
+        return self._adapters[location]
+
+    def _on_own_base(self, location: Location) -> Checkpoint:
+        adapter = self._adapter(location)
+        place = adapter.stored.locations
+        if place in self._awaiting_base:
+            raise InputError("It names itself as its base.")
+        self._awaiting_base.add(place)
+        try:
+            base = self._open(adapter.base())
+        except InputError as error:
+            raise InputError(
+                f"Cannot load the base of the adapter {adapter.name}: {error} To name another "
+                f"base, write BASE+{adapter.name}."
+            ) from error
+        finally:
+            self._awaiting_base.discard(place)
+        return self._apply(base, adapter)
+
+    def _apply(self, base: Checkpoint, adapter: Adapter) -> Checkpoint:
+        from weightsmith.weights.adapters.applying import apply_adapter
+
+        key = base, frozenset(path.resolve() for path in adapter.stored.inputs)
+        if key not in self._loaded:
+            self._loaded[key] = apply_adapter(base, adapter)
+        return self._loaded[key]
+
+
+def _is_adapter(path: Path) -> bool:
+    if not path.is_dir():
+        is_part = path.name.startswith(("adapter_model.", "adapter_config."))
+        return is_part and (path.parent / "adapter_config.json").exists()
+    if not os.path.exists(path / "adapter_config.json"):
+        return False
+    if any(path.glob("model*.safetensors")) or any(path.glob("pytorch_model*.bin")):
+        warn(
+            f"{path} holds a whole model and an adapter, and only the model is read. To apply the "
+            f"adapter to it, write {path}+{path}."
+        )
+        return False
+    return True

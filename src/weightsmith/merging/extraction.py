@@ -1,0 +1,251 @@
+"""`ws.extract_lora`: the difference between two models, as an adapter that peft loads."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+import tempfile
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from weightsmith.errors import InputError, OutputError, WeightsmithNote, listing, warn
+from weightsmith.merging.architecture.roles import (
+    Role,
+    is_derived,
+    is_token_embedding,
+    is_token_head,
+    role_of,
+)
+from weightsmith.weights.adapters.exporting import Pair, as_adapter
+from weightsmith.weights.adapters.factoring import factorize, workspace_bytes
+from weightsmith.weights.adapters.names import (
+    TASK_HEAD,
+    TOKEN_HEAD,
+    conv1d_weights,
+    find_names,
+    token_embedding,
+)
+from weightsmith.weights.adapters.reshaping import ties_embeddings
+from weightsmith.weights.checkpoint import Checkpoint
+from weightsmith.weights.comparing import equal
+from weightsmith.weights.dtypes import Array, DType
+from weightsmith.weights.engine import running
+from weightsmith.weights.files import Extent, Handle
+from weightsmith.weights.formats.side_files import CHAT_TEMPLATE_FILES, TOKENIZER_FILES
+from weightsmith.weights.loading import Loader, load
+from weightsmith.weights.output.tensors import each_named
+from weightsmith.weights.statistics import dots
+from weightsmith.weights.tensor import LazyTensor, Reader
+
+DEFAULT_RANK = 32
+
+# Matrices that are not Linear layers, so that peft would not put factors on them in this form.
+_NOT_LINEAR = re.compile(
+    r".*(embed\w*|(^|\.)(wte|wpe|shared|relative_attention_bias|gate|router|\w*norm\w*))\.weight"
+)
+_BEHAVIOUR = re.compile(r"rope_\w+|\w+_eps(ilon)?|hidden_act\w*|sliding_window|num_\w+_heads")
+
+
+class Change(NamedTuple):
+    """The norm of one tensor's difference, and of the part that the adapter misses."""
+
+    norm: float
+    residual: float
+
+
+@dataclass(frozen=True)
+class Extraction:
+    """An adapter, and how well it reproduces the model."""
+
+    adapter: Checkpoint
+    error: float  # the norm of all that is missed, over that of the whole difference
+    errors: Mapping[str, float]  # the same for each matrix that was factored, worst first
+    whole: tuple[str, ...]  # tensors that are stored in full, and so are exact
+
+    def save(
+        self, folder: str | os.PathLike[str], *, overwrite: bool = False, fsync: bool = True
+    ) -> Path:
+        return self.adapter.save(folder, overwrite=overwrite, fsync=fsync)
+
+
+def extract_lora(
+    model: Any,
+    base: Any,
+    *,
+    rank: int = DEFAULT_RANK,
+    progress: Callable[[int, int], None] | None = None,
+) -> Extraction:
+    """Factor the difference of each Linear weight, and keep every other changed tensor in full.
+
+    `model` and `base` are anything that `ws.load` takes, a lazy merge too. The work is done now;
+    the factors wait in a temporary file. `progress` gets the bytes done and in all.
+    """
+    if isinstance(rank, bool) or not isinstance(rank, int) or rank < 1:
+        raise InputError(f"The rank must be a whole number of at least 1, not {rank!r}.")
+    loader = Loader()
+    model, base = (loader.load(x if isinstance(x, str) else load(x)) for x in (model, base))
+    model, olds, tied = _paired(model, base)
+    factors, changes = _differences(model, olds, rank, progress)
+    if not factors:
+        raise InputError(
+            f"{model.name} and {base.name} differ in no Linear layer, so there is no LoRA to "
+            "extract. Check that the model and the base are the ones that you meant."
+        )
+    # peft expects a task's head in every adapter for that task.
+    kept = [name for name in model if name in changes or TASK_HEAD.fullmatch(name)]
+    modules = {name.rpartition(".")[0] for name in kept if name not in factors}
+    modules -= {name.rpartition(".")[0] for name in factors} | {""}
+    kept += [name for name in olds if name.rpartition(".")[0] in modules]
+    whole = {name: model[name] for name in kept if name not in factors}
+    adapter = as_adapter(model, base, factors, whole, tied)
+    if any(map(is_token_embedding, whole)):
+        patterns = TOKENIZER_FILES, CHAT_TEMPLATE_FILES
+        own = {n: file for n, file in model.files.items() if any(p.fullmatch(n) for p in patterns)}
+        adapter = replace(adapter, files={**own, **adapter.files})
+    norm, residual = (math.hypot(*column) for column in zip(*changes.values(), strict=True))
+    errors = {name: changes[name].residual / changes[name].norm for name in factors}
+    worst_first = dict(sorted(errors.items(), key=lambda item: -item[1]))
+    return Extraction(adapter, residual / norm, worst_first, tuple(whole))
+
+
+def _paired(
+    model: Checkpoint, base: Checkpoint
+) -> tuple[Checkpoint, dict[str, LazyTensor | None], set[str]]:
+    """The model, the base's tensor for each name (None if it is new), and the names left tied."""
+    ours, theirs = _with_head(model, base), _with_head(base, model)
+    names = [name for name in ours if not is_derived(name)]
+    found = find_names(names, theirs)
+    olds = {name: theirs[found[name]] if name in found else None for name in names}
+    used = {theirs[name] for name in found.values()}
+    unfit = [name for name in theirs if theirs[name] not in used and not is_derived(name)]
+    unfit = [name for name in unfit if not _may_be_new(name)]
+    for name, old in olds.items():
+        if old is None or old.shape != ours[name].shape:
+            olds[name] = None
+            if old and is_token_embedding(name) and old.shape[1:] == ours[name].shape[1:]:
+                warn(
+                    f"The vocabulary has another size, so call resize_token_embeddings("
+                    f"{ours[name].shape[0]}) on the base before peft loads the adapter.",
+                    WeightsmithNote,
+                )
+            elif not _may_be_new(name):
+                unfit.append(name)
+    if unfit:
+        raise InputError(
+            f"{model.name} and {base.name} do not both have {listing(unfit, 3)} in one shape, and "
+            "an adapter cannot add, remove or resize layers. Use the base that the model came from."
+        )
+    new, old_config = model.config or {}, base.config or {}
+    keys = filter(_BEHAVIOUR.fullmatch, sorted(new.keys() & old_config.keys()))
+    if differing := [key for key in keys if new[key] != old_config[key]]:
+        warn(f"The configs differ in {listing(differing)}, which an adapter cannot carry.")
+    tied = {token_embedding(ours) or ""} if ours == dict(model) and not _heads(model) else set()
+    for name, owner in Checkpoint(ours).ties.items():
+        if name in found and owner in found and theirs[found[name]] is theirs[found[owner]]:
+            tied.add(owner)
+            olds.pop(name, None)
+    return replace(model, tensors=ours), olds, tied
+
+
+def _heads(model: Checkpoint) -> list[str]:
+    return [*filter(TOKEN_HEAD.fullmatch, model)]
+
+
+def _with_head(model: Checkpoint, other: Checkpoint) -> dict[str, LazyTensor]:
+    """Its tensors, and a head that it ties to the embedding where the other model stores one."""
+    embedding, kind = token_embedding(model), str((model.config or {}).get("architectures"))
+    predicts = re.search("LM|ConditionalGeneration", kind) and ties_embeddings(model.config)
+    if embedding is None or _heads(model) or not predicts:
+        return dict(model)
+    return dict(model) | dict.fromkeys(_heads(other), model[embedding])
+
+
+def _may_be_new(name: str) -> bool:
+    return role_of(name) is Role.HEAD or is_token_head(name) or "pooler." in name
+
+
+def _differences(
+    model: Checkpoint,
+    olds: Mapping[str, LazyTensor | None],
+    rank: int,
+    progress: Callable[[int, int], None] | None,
+) -> tuple[dict[str, Pair], dict[str, Change]]:
+    linear = {name for name, old in olds.items() if old and _is_linear(name, model[name])}
+    need = max((workspace_bytes(model[name].shape, rank) for name in linear), default=1)
+    transposed, spool, lock = conv1d_weights(model), _Spool(), threading.Lock()
+    factors: dict[str, Pair] = {}
+    done, total = 0, sum(model[name].nbytes for name in olds)
+
+    def compare(name: str, new: LazyTensor, old: LazyTensor | None) -> Change | None:
+        if new is old or not new.size:
+            return None
+        if old is None or not new.dtype.is_float:
+            return None if old and equal(new, old) else Change(0, 0)
+        difference = new - old
+        if name not in linear:
+            square = dots([(difference, difference)])[0]
+            return Change(math.sqrt(square), 0) if square else None
+        with room:
+            if (found := factorize(difference, rank)) is None:
+                return None
+            a, b = (found.left.T, found.right.T) if name in transposed else found[1::-1]
+            factors[name] = spool.keep(a), spool.keep(b)
+        return Change(found.norm, found.residual)
+
+    def work(name: str, old: LazyTensor | None) -> Change | None:
+        nonlocal done
+        change = compare(name, model[name], old)
+        with lock:
+            done += model[name].nbytes
+            if progress:
+                progress(done, total)
+        return change
+
+    with running() as engine:
+        engine.require(need, f"Extracting at rank {rank}")
+        room = threading.Semaphore(engine.budget // 2 // need)
+        if progress:
+            progress(0, total)
+        results = zip(olds, each_named(work, olds), strict=True)
+    changes = {name: change for name, change in results if change}
+    return {name: factors[name] for name in olds if name in factors}, changes
+
+
+def _is_linear(name: str, tensor: LazyTensor) -> bool:
+    is_matrix = tensor.ndim == 2 and tensor.dtype.is_float and name.endswith(".weight")
+    return is_matrix and not (_NOT_LINEAR.fullmatch(name) or role_of(name) is Role.HEAD)
+
+
+class _Spool:
+    """A nameless file for the factors, which for a large model would not fit in memory."""
+
+    def __init__(self) -> None:
+        with tempfile.TemporaryFile() as file:
+            self._handle = Handle(os.dup(file.fileno()), "a temporary file")
+        self._size, self._lock = 0, threading.Lock()
+
+    def keep(self, values: Array) -> LazyTensor:
+        with self._lock:
+            extent = Extent(self._handle, self._size, values.itemsize)
+            self._size += values.nbytes
+        try:
+            extent.write(0, values.ravel())
+        except OSError as error:
+            raise OutputError(
+                f"Cannot keep the factors in {tempfile.gettempdir()}: {error.strerror}. Set TMPDIR "
+                "to a folder with more room."
+            ) from error
+        return _Spooled(values.shape, extent)
+
+
+class _Spooled(LazyTensor):
+    def __init__(self, shape: tuple[int, ...], extent: Extent) -> None:
+        super().__init__(shape, DType.float32)
+        self._extent = extent
+
+    def open(self) -> Reader:
+        return self._extent
