@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 
 import tiny
 import weightsmith as ws
+from fake_hub import FakeHub
 from weightsmith.errors import InputError
 from weightsmith.weights.adapters.product import Product
 from weightsmith.weights.arrays import ArrayTensor
@@ -266,3 +267,15 @@ def test_imports_only_what_is_needed(pair):
         "[x.numpy() for x in ws.load(sys.argv[2]).values()]; assert 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code, *pair], check=True)
+
+
+def test_revisions_on_the_hub(pair, tmp_path):
+    expected = ws.load(pair[1]).state_dict()
+    edit(tmp_path / "lora", base_model_name_or_path="owner/base", revision="old")
+    with FakeHub(tmp_path / "cache") as hub:
+        commits = hub.add("owner/base", pair[0], "old"), hub.add("owner/lora", pair[1], "v1")
+        loader = Loader()
+        model = loader.load("owner/lora@v1")
+        assert loader.load("owner/base@old+owner/lora@v1") is model
+        assert tuple(place.revision for place in model.locations) == commits
+        torch.testing.assert_close(model.state_dict(), expected, rtol=0, atol=0)

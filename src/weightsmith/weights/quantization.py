@@ -37,10 +37,13 @@ _SIGNS = {
     "weight_global_scale": "NVFP4",
     "weight_packed": "compressed-tensors (packed)",
     "weight_zero_point": "zero points",
+}
+# These are signs only on codes, as an ordinary model may give the same names to floats.
+_CODES = {
     "W_q": "HQQ",
     "q_weight": "EXL2",
     "trellis": "EXL3",
-    "codebooks": "AQLM",
+    "codes": "AQLM",
     "_data": "quanto",
 }
 
@@ -116,7 +119,7 @@ def _check_tensors(checkpoint: Checkpoint) -> None:
     integers = None
     for name, tensor in checkpoint.items():
         leaf = name.rpartition(".")[2]
-        scheme = _SIGNS.get(leaf)
+        scheme = _SIGNS.get(leaf) or (None if tensor.dtype in RESULT_TYPES else _CODES.get(leaf))
         if tensor.dtype is DType.uint8 and leaf.endswith("blocks"):
             scheme = "MXFP4"
         if scheme:
