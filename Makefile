@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 KERNELS := $(wildcard src/weightsmith/weights/kernels/c/*)
 
-.PHONY: test demo format constraints
+.PHONY: test demo docs format constraints
 
 test: .venv/installed
 	$(BIN)/ruff check .
@@ -14,6 +14,9 @@ test: .venv/installed
 demo: .venv/installed
 	$(BIN)/weightsmith merge examples/smollm2.yml out/smollm2 --overwrite
 	$(BIN)/python examples/chat.py out/smollm2
+
+docs: .venv/installed
+	$(BIN)/python docs/generate_methods.py > docs/methods.md
 
 format: .venv/installed
 	$(BIN)/ruff check --fix .

@@ -36,6 +36,20 @@ CASES = {
     "dare_ties": Case(3, THINNED),
     "ties": Case(3, THINNED),
     "dare_linear": Case(3, THINNED),
+    "breadcrumbs": Case(3, THINNED),
+    "breadcrumbs_ties": Case(3, THINNED),
+    "della": Case(3, THINNED),
+    "della_linear": Case(3, THINNED),
+    "nuslerp": Case(2, WEIGHTED),
+    "multislerp": Case(3, WEIGHTED),
+    "karcher": Case(3, {}),
+    "model_stock": Case(3, {}),
+    "nearswap": Case(1, {"t": 0.001}),
+    "arcee_fusion": Case(1, {}),
+    "sce": Case(3, {"select_topk": 0.5}),
+    "ram": Case(3, {}),
+    "ramplus_tl": Case(3, {}),
+    "passthrough": Case(1, {}, base=False),
 }
 
 

@@ -3,10 +3,12 @@
 import copy
 import json
 import os
+import string
 import subprocess
 import sys
 from pathlib import Path
 
+import tokenizers
 import torch
 import transformers
 from safetensors.torch import load_file
@@ -45,6 +47,20 @@ def tuned(model, seed, scale=0.01):
 def saved(model, folder, **options):
     model.save_pretrained(folder, **options)
     return str(folder)
+
+
+def add_tokenizer(folder):
+    """Save a tokenizer with as many tokens as `LLAMA` has rows."""
+    tokens = ["<unk>", "<s>", "</s>", *string.ascii_letters][: LLAMA["vocab_size"]]
+    model = tokenizers.models.BPE(
+        {token: n for n, token in enumerate(tokens)}, [], unk_token="<unk>"
+    )
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer(model),
+        unk_token="<unk>",
+        bos_token="<s>",
+        eos_token="</s>",
+    ).save_pretrained(folder)
 
 
 def family(base, folder, experts=2):

@@ -18,6 +18,7 @@ _LAZY = {
     "Checkpoint": "weights.checkpoint",
     "LazyTensor": "weights.tensor",
     "arithmetic": "weights.arithmetic",
+    "extract_lora": "merging.extraction",
     "limits": "weights.engine",
     "load": "weights.loading",
     "merge": "merging.api",
@@ -34,6 +35,7 @@ __all__ = [
     "WeightsmithWarning",
     "__version__",
     "arithmetic",
+    "extract_lora",
     "limits",
     "load",
     "merge",
@@ -41,6 +43,7 @@ __all__ = [
 
 if _TYPE_CHECKING:
     from weightsmith.merging.api import merge
+    from weightsmith.merging.extraction import extract_lora
     from weightsmith.weights import arithmetic
     from weightsmith.weights.checkpoint import Checkpoint
     from weightsmith.weights.engine import limits

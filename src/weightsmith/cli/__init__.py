@@ -13,11 +13,11 @@ from types import FrameType
 from typing import NoReturn
 
 from weightsmith._version import VERSION
-from weightsmith.cli import inspect, merge
+from weightsmith.cli import extract_lora, inspect, merge
 from weightsmith.cli.terminal import say, show_warning
 from weightsmith.errors import InputError, WeightsmithError, WeightsmithWarning
 
-_COMMANDS = (merge, inspect)
+_COMMANDS = (merge, inspect, extract_lora)
 
 
 class _Signalled(BaseException):

@@ -73,7 +73,8 @@ def _comparison(report: dict[str, Any]) -> Iterator[str]:
     if pairs:
         yield "Conflict: of the elements that both models changed, those changed in opposite ways."
     if comparison["unmatched"]:
-        yield f"Not compared, being absent or of another shape: {listing(comparison['unmatched'], 10)}"
+        names = listing(comparison["unmatched"], 10)
+        yield f"Not compared, being absent or of another shape: {names}"
 
 
 def _number(value: float | None, form: str) -> str:

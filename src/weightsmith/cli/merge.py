@@ -15,6 +15,7 @@ from weightsmith.errors import counted
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s RECIPE OUT [options]"
     parser.add_argument("recipe", metavar="RECIPE", help="a YAML file in mergekit's format")
     parser.add_argument("out", metavar="OUT", type=Path, help="the folder to write the model to")
     parser.add_argument(

@@ -176,7 +176,7 @@ class _Builder:
 
 def write_documents(documents: Sequence[Mapping[str, Any]]) -> str:
     yaml = YAML(typ="safe", pure=True)
-    yaml.default_flow_style = None
+    yaml.default_flow_style = False
     yaml.width = 4096
     yaml.representer.sort_base_mapping_type_on_output = False
     yaml.representer.ignore_aliases = lambda data: True

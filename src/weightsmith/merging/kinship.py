@@ -15,10 +15,10 @@ from weightsmith.weights.expressions import Deferred
 from weightsmith.weights.tensor import LazyTensor, ancestry
 
 # Fine-tunes stay far above this, and models trained from other starts lie near zero.
-UNRELATED_BELOW = 0.3
+UNRELATED_BELOW = 0.15
 _MATRICES = 5
 _ELEMENTS = 4096
-_FEWEST_ELEMENTS = 256
+_FEWEST_ELEMENTS = 500
 
 
 def check_kinship(

@@ -38,7 +38,7 @@ class _Spill(LazyTensor):
 
 def spilled(checkpoint: Checkpoint) -> Checkpoint:
     """The same values. Each is stored while a tensor that is made from it is being worked on."""
-    stored = {
+    stored: dict[LazyTensor, LazyTensor] = {
         x: Deferred(x.shape, x.dtype, [x], partial(_Spill, x))
         for x in checkpoint.values()
         if isinstance(x, Expression)

@@ -133,7 +133,10 @@ class Sweep:
             values = decode(buffers[step.operands[0]][:size], dtype)
             source = self._sources[step.operands[0] - len(self._sinks)]
             found = "a NaN" if np.isnan(values[np.argmin(np.isfinite(values))]) else "an infinity"
-            return f"{source.origin} holds {found}. Mend that model or leave it out."
+            return (
+                f"{source.origin} holds {found}. Mend that model or leave it out. If it is meant, "
+                "as in a mask, pass --allow-nonfinite (in Python, allow_nonfinite=True)."
+            )
         if dtype.name == "float16":
             return (
                 "The result is too large for float16, which ends at 65,504, or is undefined. "

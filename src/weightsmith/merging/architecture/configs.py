@@ -16,14 +16,18 @@ _BOOKKEEPING = re.compile(r"_.*|transformers_version|(torch_)?dtype|label2id|use
 # Tensors of equal shape mean other things if one of these differs.
 _MEANING = re.compile(
     r"model_type|(num|n)_(attention_|key_value_|kv_)?heads?|(en|de)coder_attention_heads"
-    r"|head_dim|d_kv|feed_forward_proj|is_gated_act"
+    r"|head_dim|d_kv|feed_forward_proj"
 )
-_SIZES = re.compile(r"(hidden|intermediate)_size|d_model|d_ff|n_embd|dim|num_(local_)?experts")
+_SIZES = re.compile(
+    r"(hidden|intermediate)_size|d_model|d_ff|n_embd|dim|num_(local_)?experts"
+    r"|(num|n)_(hidden_|decoder_)?layers?"
+)
 # The weights were trained to work with these, and the result gets only one value.
 _BEHAVIOUR = re.compile(
     r"rope_\w+|hidden_act\w*|activation(_function)?|\w*norm_eps\w*|sliding_window|\w*softcapping"
     r"|num_experts_per_tok|position_embedding_type|partial_rotary_factor|factor|layer_types"
 )
+_DEFAULTS: dict[str, Json] = {"t5": {"feed_forward_proj": "relu"}}  # older configs leave it out
 
 
 def flattened(config: Json, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -40,7 +44,12 @@ def flattened(config: Json, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 def differences(models: Sequence[Model]) -> dict[str, dict[Model, Any]]:
     """The keys on which the models that have a config disagree. An absent key is None."""
-    flat = {model: dict(flattened(model.config)) for model in models if model.config}
+    flat = {
+        model: _DEFAULTS.get(str(model.config.get("model_type")), {})
+        | dict(flattened(model.config))
+        for model in models
+        if model.config
+    }
     keys = dict.fromkeys(key for values in flat.values() for key in values)
     table = {key: {model: values.get(key) for model, values in flat.items()} for key in keys}
     return {key: row for key, row in table.items() if len({*map(shown, row.values())}) > 1}

@@ -24,7 +24,8 @@ def keep_largest(deltas: Tensors, densities: Sequence[float]) -> Tensors:
 
 def keep_band(deltas: Tensors, densities: Sequence[float], gammas: Sequence[float]) -> Tensors:
     """Keep the largest elements but for a share of outliers, which gives way if both do not fit."""
-    size, counts = deltas[0].size, []
+    size = deltas[0].size
+    counts: list[int] = []
     for density, gamma in zip(densities, gammas, strict=True):
         kept = size + 1 if density >= 1 else max(0, int(density * size))
         outliers = max(0, min(int(gamma * size), size - kept))

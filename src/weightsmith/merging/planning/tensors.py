@@ -189,7 +189,7 @@ class TensorMaker:
         for source in lacking:
             model, name = source.model, task.input_names[source]
             place, role = in_layer(name), role_of(name, self._recipe.roles)
-            if role is Role.HEAD or "pooler." in name:
+            if of_task := role is Role.HEAD or "pooler." in name:
                 needed = is_token_head(name) and model.setting("tie_word_embeddings") is False
                 needed = needed and self._recipe.head_from is None and model in self._cast.headed
             elif place:
@@ -205,7 +205,7 @@ class TensorMaker:
                     f"another architecture. {_RULE}, to go on without merging them.",
                     name,
                 )
-            elif role is Role.HEAD and (model not in self._cast.headed):
+            elif of_task and model not in self._cast.headed:
                 self._findings.note(f"The head is {action}.", task.name)
             else:
                 self._findings.doubt(

@@ -1,0 +1,79 @@
+"""Every example in the manual runs: `python` and `sh` blocks, and `yaml` blocks that are recipes.
+
+Blocks that install or benchmark are fenced as `shell`, and are not run here.
+"""
+
+import os
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import tiny
+import weightsmith as ws
+from weightsmith.merging.recipe.schema import Recipe
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def examples(page):
+    blocks = re.findall(r"^```(python|sh|yaml)\n(.*?)^```", page.read_text(), re.M | re.S)
+    return [(kind, code) for kind, code in blocks if kind != "yaml" or "merge_method" in code]
+
+
+@pytest.mark.filterwarnings("ignore::weightsmith.errors.WeightsmithNote")
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=[pytest.mark.hub] * (page.name == "README.md"))
+        for page in PAGES
+        if examples(page)
+    ],
+)
+def test_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    base = tiny.llama()
+    for name, model in {
+        "base": base,
+        "math": tiny.tuned(base, 1),
+        "code": tiny.tuned(base, 2),
+    }.items():
+        tiny.add_tokenizer(tiny.saved(model, tmp_path / "models" / name))
+    namespace = {}
+    for number, (kind, code) in enumerate(examples(page)):
+        if kind == "python":
+            exec(compile(code, page.name, "exec"), namespace)
+        elif kind == "sh":
+            done = subprocess.run(
+                ["bash", "-ec", code], capture_output=True, text=True, check=False
+            )
+            assert done.returncode == 0, done.stderr
+        else:
+            Path("recipe.yml").write_text(code)
+            tiny.loaded(ws.merge("recipe.yml").save(f"recipe-{number}"))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
+
+
+def test_the_method_reference_is_current():
+    reference = runpy.run_path(ROOT / "docs/generate_methods.py")["reference"]
+    assert (ROOT / "docs/methods.md").read_text() == reference(), "run: make docs"
+
+
+def test_the_recipe_reference_has_every_key():
+    text = (ROOT / "docs/recipes.md").read_text()
+    assert [key for key in Recipe.key_names() if f"`{key}`" not in text] == []
