@@ -24,6 +24,8 @@ format: .venv/installed
 
 .venv/installed: pyproject.toml setup.py constraints.txt $(KERNELS)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	@# The build goes on without kernels that fail to compile, so old ones must not remain.
+	rm -f src/weightsmith/weights/kernels/_native.*
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
 	touch $@
 

@@ -343,7 +343,7 @@ def test_configs_that_differ_are_refused_or_warned_of(tmp_path):
         ws.merge("linear", [base, y])
 
 
-def test_plain_files_keep_counters_whole_and_warn_of_a_negative_variance(tmp_path):
+def test_plain_files_keep_counters_whole_and_refuse_a_negative_variance(tmp_path):
     base = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3), torch.nn.BatchNorm2d(4))
     expert = tiny.tuned(base, 1)
     expert[1].running_var.fill_(0.25)
@@ -363,7 +363,7 @@ def test_plain_files_keep_counters_whole_and_warn_of_a_negative_variance(tmp_pat
     result = merged(0.5)
     assert result["1.running_var"].tolist() == [0.625] * 4
     assert torch.equal(result["1.num_batches_tracked"], torch.tensor(0))
-    with pytest.warns(ws.WeightsmithWarning, match="running_var is a variance, but is negative"):
+    with pytest.raises(ws.InputError, match="running_var: It is a variance, but is negative"):
         merged(2)
 
 
@@ -383,3 +383,101 @@ def test_the_parts_of_a_sentence_transformer_are_merged_too(tmp_path):
     assert load_file(out / "2_Dense/model.safetensors")["linear.bias"].tolist() == [1, 1, 1]
     assert tiny.config_in(out / "1_Pooling") == {"part": "1_Pooling"}
     tiny.loaded(out)
+
+
+@pytest.mark.filterwarnings("ignore:.*does not seem to")
+@pytest.mark.parametrize("size", [{"intermediate_size": 8}, {"hidden_size": 32}])
+def test_models_of_different_widths_are_not_stacked(size, tmp_path):
+    _, x, _ = make("Qwen3ForCausalLM", tmp_path / "a")
+    _, y, _ = make("Qwen3ForCausalLM", tmp_path / "b", **size)
+    with pytest.raises(ws.InputError, match="Stack models of one size"):
+        passthrough((x, 0, 3), (y, 2, 4))
+
+
+def test_a_module_must_fit_the_config_and_loses_nothing(tmp_path):
+    _, x, y = make("Gemma3ForConditionalGeneration", tmp_path / "a")
+    larger = {"vision_config": {**VISION, "image_size": 16}}
+    _, z, _ = make("Gemma3ForConditionalGeneration", tmp_path / "b", **larger)
+
+    def with_tower_of(model):
+        modules = {"default": {"models": [x]}, "vision_tower": {"models": [model]}}
+        return ws.merge({"merge_method": "passthrough", "modules": modules})
+
+    with pytest.raises(ws.InputError, match=r"do not fit the config.*position_embedding"):
+        with_tower_of(z)
+    edit(y, lambda tensors: {n: v for n, v in tensors.items() if "post_layernorm" not in n})
+    with pytest.warns(ws.WeightsmithWarning, match=r"copied from.*post_layernorm"):
+        assert with_tower_of(y).keys() == tiny.tensors_in(x).keys()
+
+
+def test_a_layer_count_that_the_config_leaves_out_is_written(tmp_path):
+    _, x, _ = make("Gemma3ForConditionalGeneration", tmp_path / "a")
+    text = tiny.config_in(x)["text_config"]
+    edit(x, text_config={key: value for key, value in text.items() if key != "num_hidden_layers"})
+    with pytest.raises(ws.InputError, match="Put the slices under `modules`"):
+        passthrough((x, 0, 2), (x, 1, 2))
+    modules = {"text_decoder": {"slices": stack((x, 0, 3))}, "default": {"models": [x]}}
+    out = ws.merge({"merge_method": "passthrough", "modules": modules}).save(tmp_path / "vlm")
+    assert tiny.loaded(out).config.text_config.num_hidden_layers == 3
+
+    _, y, _ = make("T5ForConditionalGeneration", tmp_path / "b", num_decoder_layers=3)
+    edit(y, num_decoder_layers=None)
+    modules = {"decoder": {"slices": stack((y, 0, 2))}, "default": {"models": [y]}}
+    config = tiny.loaded(
+        ws.merge({"merge_method": "passthrough", "modules": modules}).save(tmp_path / "t5")
+    ).config
+    assert (config.num_layers, config.num_decoder_layers) == (3, 2)
+
+
+def test_a_kind_of_layer_that_only_its_place_tells_cannot_move(tmp_path):
+    ids = {f"{kind}_token_id": 1 for kind in ("pad", "bos", "eos", "cls", "sep")}
+    _, x, _ = tiny.family(tiny.build("ModernBertModel", **BERT, **ids), tmp_path)
+    with pytest.raises(ws.InputError, match=r"Layer 0 .* would become layer 3.*attn_norm"):
+        passthrough((x, 0, 3), (x, 0, 4))
+    tiny.loaded(passthrough((x, 0, 3), (x, 1, 4)).save(tmp_path / "out"))
+
+
+@handled
+def test_t5_stays_tied_whatever_its_aliases_are_given(tmp_path):
+    base = tiny.build("T5ForConditionalGeneration", **T5)
+    weight = [{"filter": "decoder", "value": 1}, {"filter": "lm_head", "value": 2}, {"value": 0.5}]
+    expert = tiny.tuned(base, 1)
+    result = ws.merge("task_arithmetic", [expert], base=base, weight=weight)
+    model = tiny.loaded(result.save(tmp_path / "out"))
+    assert model.config.scale_decoder_outputs
+    for part in model.lm_head, model.decoder.embed_tokens:
+        torch.testing.assert_close(part.weight, (base.shared.weight + expert.shared.weight) / 2)
+
+
+@handled
+@pytest.mark.parametrize("class_name", ["MixtralForCausalLM", "Qwen3MoeForCausalLM"])
+@pytest.mark.parametrize("fused", [0, 1])
+def test_fused_and_separate_experts_are_merged(class_name, fused, tmp_path):
+    models = make(class_name, tmp_path)[:2]
+    b, x = (tiny.loaded(path).state_dict() for path in models)
+    models[fused] = tiny.loaded(models[fused])
+    out = ws.merge("linear", models).save(tmp_path / "out")
+    torch.testing.assert_close(tiny.loaded(out).state_dict(), {n: (b[n] + x[n]) / 2 for n in b})
+
+
+def test_a_gradient_passes_over_a_plain_sequence_and_a_trained_attention_bias_is_merged(tmp_path):
+    paths = make("LlamaForCausalLM", tmp_path)
+    names = "model.projector.2.weight", "model.layers.3.attn.bias"
+    for number, path in enumerate(paths):
+        edit(path, lambda t, n=number: t | {name: torch.full((2,), n + 0.0) for name in names})
+    result = ws.merge(
+        "task_arithmetic", paths[1:2], base=paths[0], parameters={"weight": [0.25, 1]}
+    )
+    assert [result[name].numpy()[0] for name in names] == [0.25, 1]
+
+
+def test_a_stored_head_that_differs_in_one_row_is_not_taken_for_a_copy(tmp_path):
+    paths = make("LlamaForCausalLM", tmp_path, tie_word_embeddings=True, vocab_size=2000)
+    change = torch.zeros(2000, 16)
+    change[-1] = 3
+    edit(paths[1], TestTies.store_head(change))
+    with pytest.warns(ws.WeightsmithNote, match="tie_word_embeddings: false"):
+        result = ws.merge("linear", paths).state_dict()
+    torch.testing.assert_close(
+        result["lm_head.weight"] - result["model.embed_tokens.weight"], change / 3
+    )

@@ -177,8 +177,9 @@ def test_a_nonfinite_input_is_named_even_where_it_would_be_dropped(method, bad, 
 
 
 @duplicates_allowed
-def test_overflow_names_the_tensor_and_the_type():
-    big = {"w": np.full(3, 60_000, np.float16)}
+@pytest.mark.parametrize("size", [3, 5_000_000])
+def test_overflow_names_the_tensor_and_the_type(size):
+    big = {"w": np.full(size, 60_000, np.float16)}
     with pytest.raises(ws.NonFiniteError, match=r"compute w: .*too large for float16"):
         ws.merge("linear", [big, dict(big)], normalize=False).state_dict()
 
@@ -191,8 +192,10 @@ def test_the_result_is_rounded_once():
     assert torch.equal(got, (x + 0.75 * (y - x) + 0.375 * (z - x)).bfloat16())
 
 
+@pytest.mark.parametrize("huge", [0, 1 << 40])
 @pytest.mark.parametrize("density", [0.07, 0.5])
-def test_ties_can_trim_the_whole_model(density, monkeypatch):
+def test_ties_can_trim_the_whole_model(density, huge, monkeypatch):
+    monkeypatch.setattr(selection, "HUGE", huge)
     monkeypatch.setattr(selection, "SMALL", 1000)
     base, *experts = make_models([(50, 60), (0,), (700,), (90, 400)])
     for expert in experts:  # coarse deltas of very different sizes, so many are equal
@@ -206,7 +209,8 @@ def test_ties_can_trim_the_whole_model(density, monkeypatch):
     expected = FORMULAS["ties"](
         flat[0], flat[1:], weight=[1] * 3, density=[density] * 3, normalize=False
     )
-    got = np.concatenate([result[name].numpy().ravel() for name in base])
+    with configured(block_bytes=1):
+        got = np.concatenate([result[name].numpy().ravel() for name in base])
     np.testing.assert_allclose(got, expected, atol=1e-6)
 
 
@@ -270,3 +274,44 @@ def test_a_merge_fills_a_live_model_that_is_one_of_its_inputs():
     ws.merge("ties", experts, base=base, density=0.2).load_into(base)
     for name, x in base.state_dict().items():
         np.testing.assert_allclose(x.numpy(), expected[name], atol=1e-6)
+
+
+@pytest.mark.parametrize(("method", "settings"), CASES)
+def test_asking_for_float64_only_widens_the_result(method, settings):
+    rng = np.random.default_rng(0)  # off the grid, so that float32 rounds the differences
+    models = [
+        {"w": x["t0"] * rng.uniform(0.9, 1.1, (30, 9)).astype("f4")} for x in make_models([(30, 9)])
+    ]
+    narrow = merged(method, models, settings)["w"].numpy()
+    wide = merged(method, models, {**settings, "out_dtype": "float64"})["w"].numpy()
+    np.testing.assert_array_equal(wide, narrow.astype(np.float64), strict=True)
+
+
+def test_a_whole_model_threshold_follows_a_live_input():
+    base, expert = {"w": np.zeros(4, np.float32)}, {"w": np.float32([1, 2, 3, 4])}
+    result = ws.merge("ties", [expert], base=base, density=0.5, trim="model")
+    assert result["w"].numpy().tolist() == [0, 0, 3, 4]
+    expert["w"][:] = [40, 30, 20, 10]
+    assert result["w"].numpy().tolist() == [40, 30, 0, 0]
+
+
+def test_rows_of_one_element_are_measured_after_a_ranked_draw():
+    models = make_models([(64, 32, 1, 1)])
+    first = merged("della", models, THIN)
+    stored = {"t0": first["t0"].numpy()}
+    lazy, apart = (
+        ws.merge("model_stock", [x, models[1]], base=models[0], filter_wise=True)
+        for x in (first, stored)
+    )
+    np.testing.assert_array_equal(lazy["t0"].numpy(), apart["t0"].numpy())
+
+
+@pytest.mark.parametrize("backend", ["numpy", ""])
+def test_nans_are_neither_voted_away_nor_searched_for_ever(backend):
+    base, expert = {"w": np.zeros(200_000, np.float32)}, {"w": np.ones(200_000, np.float32)}
+    expert["w"][10:] = -1
+    result = ws.merge("ties", [ws.load(expert) ** 0.5], base=base, density=0.5)
+    with configured(backend=named_backend(backend)):
+        with pytest.raises(ws.NonFiniteError, match=r"compute w: Raising to the power 0\.5"):
+            result.state_dict()
+        assert result.state_dict(allow_nonfinite=True)["w"][:10].tolist() == [1] * 10

@@ -112,7 +112,8 @@ def test_rules_keep_take_and_drop(run, models):
   - {filter: embed, use: base}
   - {filter: layers.1.*q_proj, use: Y}
   - {filter: lm_head, use: drop}"""
-    result = run(f"{ONE}tensors: {rules}")
+    with pytest.warns(ws.WeightsmithNote, match=r"fill them at random\. \(1 tensor: lm_head"):
+        result = run(f"{ONE}tensors: {rules}")
     check(result, EMBED, b[EMBED])
     check(result, Q.format(1), y[Q.format(1)])
     check(result, Q.format(2), (b[Q.format(2)] + x[Q.format(2)]) / 2)
@@ -203,6 +204,9 @@ STACK = "merge_method: passthrough\nslices:\n- sources: [{model: X, layer_range:
     [
         (ONE + "parameters: {normalise: true}", r"line 4: `normalise` is ignored.* 'normalize'\?"),
         (ONE + "out_dtpye: float16", r"line 4: `out_dtpye` is ignored.* 'out_dtype'\?"),
+        (ONE + "paramters: &p {lambda: 2}", r"line 4: `paramters` is ignored.* 'parameters'\?"),
+        (ONE.replace("0.5", "[{pattern: mlp, value: 1}]"), "line 3: `pattern` is ignored"),
+        (ONE + "roles: {proj: head}", "line 4: `proj` is in the name of no tensor outside"),
         (ONE + "normalize: true", "line 4: `normalize` is ignored. It belongs under `parameters`"),
         (ONE + "parameters: {dtype: float16}", "line 4: `dtype` is ignored.* top level"),
         (ONE + "parameters: {density: 0.5}", "line 4: `density` is ignored.* no such parameter"),
@@ -334,6 +338,7 @@ def test_duplicates_and_strangers_are_warned_of(run, tmp_path):
     [
         (lambda b, x: ws.merge("ties", [x], base=b, densty=0.2), r"'density'\?"),
         (lambda b, x: ws.merge("linear", [b, x], weight=[1, 2, 3]), "2 models, but 3 values"),
+        (lambda b, x: ws.merge("linear", [x], base=b, weight=[0.7]), "needs `weight` for"),
         (lambda b, x: ws.merge("linear", x), "in brackets"),
         (lambda b, x: ws.merge("ties"), r"Call ws.merge\(method, models"),
     ],
@@ -341,3 +346,39 @@ def test_duplicates_and_strangers_are_warned_of(run, tmp_path):
 def test_python_calls_are_checked_too(llamas, call, message):
     with pytest.raises(ws.InputError, match=message):
         call(*llamas[:2])
+
+
+def test_strict_warnings_and_later_stages_are_reported_with_the_rest(run):
+    with pytest.raises(ws.InputError, match=r"(?s)`extra` is ignored.*`nothing` matches no"):
+        run(
+            SLERP + "extra: 1\nparameters: {t: [{filter: nothing, value: 1}, {value: 0}]}",
+            strict=True,
+        )
+    with pytest.raises(ws.InputError, match=r"(?s)needs `t`.*\./gone"):
+        run(f"name: a\n{SLERP}---\n{ADD}models: [a, ./gone]")
+
+
+def test_parameters_given_in_python_join_those_of_the_recipe(run, models):
+    b, x, *_ = models
+    result = run(
+        ADD + "models: [X]\nparameters: {weight: 1, lambda: 3}", parameters={"weight": 0.5}
+    )
+    check(result, HEAD, b[HEAD] + 1.5 * (x[HEAD] - b[HEAD]))
+
+
+def test_an_adapter_on_a_stage_is_recorded(run, tmp_path):
+    ws.extract_lora("Y", "B", rank=2).save("adapter")
+    first = run(f"name: a\n{ONE}---\nmerge_method: passthrough\nmodels: [a+adapter]").save("first")
+    second = ws.merge(first / "recipe.yml").save("second")
+    assert (first / "model.safetensors").read_bytes() == (second / "model.safetensors").read_bytes()
+
+
+def test_a_folder_with_only_a_tokenizer_can_be_its_source(tmp_path):
+    paths = tiny.family(tiny.llama(), tmp_path)
+    for path in *paths, tmp_path / "tokenizer":
+        tiny.add_tokenizer(path)
+    (tmp_path / "tokenizer/chat_template.jinja").write_text("{{ messages }}")
+    out = ws.merge("linear", paths, tokenizer_source=tmp_path / "tokenizer").save(tmp_path / "out")
+    assert (out / "chat_template.jinja").read_text() == "{{ messages }}"
+    expected = sum(tiny.tensors_in(path)[EMBED] for path in paths) / 3
+    torch.testing.assert_close(tiny.tensors_in(out)[EMBED], expected)

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
+import tiny
 import weightsmith as ws
 from weightsmith import arithmetic as ar
 
@@ -178,3 +179,11 @@ def test_mismatches_name_keys_and_shapes():
 def test_mistakes(call, message):
     with pytest.raises(ws.InputError, match=message):
         call(state(1))
+
+
+def test_a_head_that_only_the_config_ties_is_lent(tmp_path):
+    tied, untied = tiny.llama(tie_word_embeddings=True), tiny.llama(seed=1)
+    stored = ws.load(tiny.saved(tied, tmp_path / "tied"))
+    total = tiny.loaded((stored + untied).save(tmp_path / "sum"))
+    torch.testing.assert_close(total.lm_head.weight, tied.lm_head.weight + untied.lm_head.weight)
+    assert torch.equal(stored.load_into(untied).lm_head.weight, tied.lm_head.weight)

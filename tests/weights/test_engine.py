@@ -90,3 +90,10 @@ def test_a_file_that_shrinks_during_a_save_is_named(tmp_path):
     with ws.limits(threads=1), pytest.raises(ws.InputError, match=r"w\.safetensors: .* shorter"):
         ws.load(path).save(tmp_path / "out", progress=cut_short)
     assert os.listdir(tmp_path) == ["w.safetensors"]
+
+
+def test_threads_that_the_memory_has_no_room_for_are_warned_of():
+    with pytest.warns(
+        ws.WeightsmithWarning, match="room for 24 threads.* 64 need a limit of 576 MB"
+    ):
+        ws.limits(threads=64)

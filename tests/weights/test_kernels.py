@@ -81,7 +81,7 @@ def test_reductions_match_float64(backend, rows, columns, seed):
             (statistics.absolute_sums(pair), abs(wide).sum((1, 2))),
             (statistics.gram(pair), np.einsum("irc,jrc->ij", wide, wide)),
             (statistics.row_grams(pair, np.copy), np.einsum("irc,jrc->rij", wide, wide)),
-            (statistics.column_grams(pair), np.einsum("irc,jrc->cij", wide, wide)),
+            (statistics.column_grams(pair, np.copy), np.einsum("irc,jrc->cij", wide, wide)),
             (statistics.row_divergences(*pair), (logs[0].exp() * (logs[0] - logs[1])).sum(-1)),
         ]
     for got, expected in results:

@@ -11,6 +11,8 @@ import weightsmith as ws
 from weightsmith.weights.dtypes import DType
 from weightsmith.weights.files import LocalFile
 from weightsmith.weights.formats.safetensors import read_safetensors
+from weightsmith.weights.locations import Location
+from weightsmith.weights.stored import open_stored
 
 DTYPES = [getattr(torch, dtype.name) for dtype in DType]
 
@@ -33,6 +35,11 @@ def described(state):
     }
 
 
+def as_stored(path):
+    """`ws.load` would refuse FP8 codes that have no scale."""
+    return open_stored(Location(str(path)), None)
+
+
 def framed(header, data=b""):
     text = header if isinstance(header, bytes) else json.dumps(header).encode()
     return len(text).to_bytes(8, "little") + text + data
@@ -48,7 +55,7 @@ tensors = st.builds(filled, st.sampled_from(DTYPES), st.lists(st.integers(0, 3),
 @given(st.dictionaries(st.text(max_size=6), tensors, min_size=1, max_size=4))
 def test_reads_and_writes_as_the_library_does(path, state):
     path.write_bytes(save(state))
-    checkpoint = ws.load(path)
+    checkpoint = as_stored(path)
     assert described(checkpoint.state_dict()) == described(state)
     out = checkpoint.save(path.parent / "out", overwrite=True, fsync=False)
     assert described(load_file(out / "model.safetensors")) == described(state)
@@ -59,7 +66,7 @@ def test_every_type_is_saved_bit_for_bit(dtype, tmp_path):
     state = {str(shape): filled(dtype, shape) for shape in [(), (0,), (2, 0), (3, 5)]}
     out = ws.load(state).save(tmp_path / "out", fsync=False)
     assert described(load_file(out / "model.safetensors")) == described(state)
-    assert described(ws.load(out).state_dict()) == described(state)
+    assert described(as_stored(out).state_dict()) == described(state)
 
 
 @given(st.integers(0, 140), st.sampled_from(b'0123489"{}[],-. \xff'), st.sampled_from([0, 0, 1]))

@@ -7,6 +7,7 @@ import gc
 import os
 import signal
 import sys
+import threading
 import warnings
 from collections.abc import Sequence
 from types import FrameType
@@ -27,6 +28,14 @@ class _Signalled(BaseException):
 
 def _interrupt(number: int, frame: FrameType | None) -> NoReturn:
     raise _Signalled(number)
+
+
+def _deliver_again(lost: sys.UnraisableHookArgs) -> None:
+    """Python discards what is raised within a finalizer, which is where a signal may land."""
+    if isinstance(lost.exc_value, _Signalled):
+        threading.Timer(0.001, os.kill, (os.getpid(), lost.exc_value.number)).start()
+    else:
+        sys.__unraisablehook__(lost)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -78,6 +87,7 @@ def run() -> NoReturn:
     for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
         if signal.getsignal(number) is not signal.SIG_IGN:
             signal.signal(number, _interrupt)
+    sys.unraisablehook = _deliver_again
     try:
         status = main(sys.argv[1:])
     except _Signalled as stop:

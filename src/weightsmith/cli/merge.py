@@ -41,7 +41,7 @@ def run(options: argparse.Namespace) -> None:
     mergekit_flags.apply(options)
     from weightsmith.merging.planning.plan import plan_merge
     from weightsmith.merging.recipe.reading import recipe_documents
-    from weightsmith.weights.formats.side_files import CHAT_TEMPLATE_FILES, TOKENIZER_FILES
+    from weightsmith.weights.formats.side_files import belongs_to_tokenizer
     from weightsmith.weights.output.layout import MODEL_CARD
     from weightsmith.weights.output.writer import check_output
 
@@ -55,10 +55,7 @@ def run(options: argparse.Namespace) -> None:
         )
         result = plan.checkpoint
         if not options.copy_tokenizer:
-            unwanted = TOKENIZER_FILES, CHAT_TEMPLATE_FILES
-            kept = {
-                n: f for n, f in result.files.items() if not any(p.fullmatch(n) for p in unwanted)
-            }
+            kept = {n: file for n, file in result.files.items() if not belongs_to_tokenizer(n)}
             result = replace(result, files=kept)
         if not options.write_model_card:
             result = replace(

@@ -68,7 +68,7 @@ def _recipe(
         return loaded.setdefault(id(model), (load(model), model))[0]
 
     entries = [{"model": reference(model), "parameters": {}} for model in models]
-    if "weight" in method.key_names():
+    if "weight" in method.key_names() and "weight" not in settings:
         parameters.setdefault("weight", 1.0)
     for keyword, value in settings.items():
         key = keyword.removesuffix("_")

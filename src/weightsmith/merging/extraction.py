@@ -5,41 +5,42 @@ from __future__ import annotations
 import math
 import os
 import re
-import tempfile
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from weightsmith.errors import InputError, OutputError, WeightsmithNote, listing, warn
-from weightsmith.merging.architecture.roles import (
-    Role,
-    is_derived,
-    is_token_embedding,
-    is_token_head,
-    role_of,
-)
+from weightsmith.errors import InputError, WeightsmithNote, listing, warn
 from weightsmith.weights.adapters.exporting import Pair, as_adapter
 from weightsmith.weights.adapters.factoring import factorize, workspace_bytes
 from weightsmith.weights.adapters.names import (
     TASK_HEAD,
-    TOKEN_HEAD,
     conv1d_weights,
     find_names,
-    token_embedding,
 )
-from weightsmith.weights.adapters.reshaping import ties_embeddings
+from weightsmith.weights.arrays import ArrayTensor
 from weightsmith.weights.checkpoint import Checkpoint
 from weightsmith.weights.comparing import equal
-from weightsmith.weights.dtypes import Array, DType
 from weightsmith.weights.engine import running
-from weightsmith.weights.files import Extent, Handle
-from weightsmith.weights.formats.side_files import CHAT_TEMPLATE_FILES, TOKENIZER_FILES
+from weightsmith.weights.formats.side_files import (
+    belongs_to_tokenizer,
+)
 from weightsmith.weights.loading import Loader, load
 from weightsmith.weights.output.tensors import each_named
+from weightsmith.weights.roles import (
+    Role,
+    is_derived,
+    is_head_weight,
+    is_token_embedding,
+    is_token_head,
+    role_of,
+    token_embedding,
+    with_implied_head,
+)
+from weightsmith.weights.spilling import Spool
 from weightsmith.weights.statistics import dots
-from weightsmith.weights.tensor import LazyTensor, Reader
+from weightsmith.weights.tensor import LazyTensor
 
 DEFAULT_RANK = 32
 
@@ -103,8 +104,7 @@ def extract_lora(
     whole = {name: model[name] for name in kept if name not in factors}
     adapter = as_adapter(model, base, factors, whole, tied)
     if any(map(is_token_embedding, whole)):
-        patterns = TOKENIZER_FILES, CHAT_TEMPLATE_FILES
-        own = {n: file for n, file in model.files.items() if any(p.fullmatch(n) for p in patterns)}
+        own = {name: file for name, file in model.files.items() if belongs_to_tokenizer(name)}
         adapter = replace(adapter, files={**own, **adapter.files})
     norm, residual = (math.hypot(*column) for column in zip(*changes.values(), strict=True))
     errors = {name: changes[name].residual / changes[name].norm for name in factors}
@@ -116,12 +116,17 @@ def _paired(
     model: Checkpoint, base: Checkpoint
 ) -> tuple[Checkpoint, dict[str, LazyTensor | None], set[str]]:
     """The model, the base's tensor for each name (None if it is new), and the names left tied."""
-    ours, theirs = _with_head(model, base), _with_head(base, model)
-    names = [name for name in ours if not is_derived(name)]
+    ours, theirs = (
+        with_implied_head(model, model.config, base),
+        with_implied_head(base, base.config, model),
+    )
+    names = [name for name in ours if not is_derived(name, ours[name])]
     found = find_names(names, theirs)
     olds = {name: theirs[found[name]] if name in found else None for name in names}
     used = {theirs[name] for name in found.values()}
-    unfit = [name for name in theirs if theirs[name] not in used and not is_derived(name)]
+    unfit = [
+        name for name in theirs if theirs[name] not in used and not is_derived(name, theirs[name])
+    ]
     unfit = [name for name in unfit if not _may_be_new(name)]
     for name, old in olds.items():
         if old is None or old.shape != ours[name].shape:
@@ -143,25 +148,16 @@ def _paired(
     keys = filter(_BEHAVIOUR.fullmatch, sorted(new.keys() & old_config.keys()))
     if differing := [key for key in keys if new[key] != old_config[key]]:
         warn(f"The configs differ in {listing(differing)}, which an adapter cannot carry.")
-    tied = {token_embedding(ours) or ""} if ours == dict(model) and not _heads(model) else set()
+    tied = (
+        {token_embedding(ours) or ""}
+        if ours == dict(model) and not any(map(is_head_weight, model))
+        else set()
+    )
     for name, owner in Checkpoint(ours).ties.items():
         if name in found and owner in found and theirs[found[name]] is theirs[found[owner]]:
             tied.add(owner)
             olds.pop(name, None)
     return replace(model, tensors=ours), olds, tied
-
-
-def _heads(model: Checkpoint) -> list[str]:
-    return [*filter(TOKEN_HEAD.fullmatch, model)]
-
-
-def _with_head(model: Checkpoint, other: Checkpoint) -> dict[str, LazyTensor]:
-    """Its tensors, and a head that it ties to the embedding where the other model stores one."""
-    embedding, kind = token_embedding(model), str((model.config or {}).get("architectures"))
-    predicts = re.search("LM|ConditionalGeneration", kind) and ties_embeddings(model.config)
-    if embedding is None or _heads(model) or not predicts:
-        return dict(model)
-    return dict(model) | dict.fromkeys(_heads(other), model[embedding])
 
 
 def _may_be_new(name: str) -> bool:
@@ -176,7 +172,7 @@ def _differences(
 ) -> tuple[dict[str, Pair], dict[str, Change]]:
     linear = {name for name, old in olds.items() if old and _is_linear(name, model[name])}
     need = max((workspace_bytes(model[name].shape, rank) for name in linear), default=1)
-    transposed, spool, lock = conv1d_weights(model), _Spool(), threading.Lock()
+    transposed, spool, lock = conv1d_weights(model), Spool(), threading.Lock()
     factors: dict[str, Pair] = {}
     done, total = 0, sum(model[name].nbytes for name in olds)
 
@@ -193,7 +189,7 @@ def _differences(
             if (found := factorize(difference, rank)) is None:
                 return None
             a, b = (found.left.T, found.right.T) if name in transposed else found[1::-1]
-            factors[name] = spool.keep(a), spool.keep(b)
+            factors[name] = spool.keep(ArrayTensor(a)), spool.keep(ArrayTensor(b))
         return Change(found.norm, found.residual)
 
     def work(name: str, old: LazyTensor | None) -> Change | None:
@@ -218,34 +214,3 @@ def _differences(
 def _is_linear(name: str, tensor: LazyTensor) -> bool:
     is_matrix = tensor.ndim == 2 and tensor.dtype.is_float and name.endswith(".weight")
     return is_matrix and not (_NOT_LINEAR.fullmatch(name) or role_of(name) is Role.HEAD)
-
-
-class _Spool:
-    """A nameless file for the factors, which for a large model would not fit in memory."""
-
-    def __init__(self) -> None:
-        with tempfile.TemporaryFile() as file:
-            self._handle = Handle(os.dup(file.fileno()), "a temporary file")
-        self._size, self._lock = 0, threading.Lock()
-
-    def keep(self, values: Array) -> LazyTensor:
-        with self._lock:
-            extent = Extent(self._handle, self._size, values.itemsize)
-            self._size += values.nbytes
-        try:
-            extent.write(0, values.ravel())
-        except OSError as error:
-            raise OutputError(
-                f"Cannot keep the factors in {tempfile.gettempdir()}: {error.strerror}. Set TMPDIR "
-                "to a folder with more room."
-            ) from error
-        return _Spooled(values.shape, extent)
-
-
-class _Spooled(LazyTensor):
-    def __init__(self, shape: tuple[int, ...], extent: Extent) -> None:
-        super().__init__(shape, DType.float32)
-        self._extent = extent
-
-    def open(self) -> Reader:
-        return self._extent

@@ -32,7 +32,7 @@ class Findings:
 
     def doubt(self, message: str, tensor: str | None = None) -> None:
         """Probably a mistake: a warning, or a fault in a strict run."""
-        _add(self._faults if self._strict else self._doubts, message, tensor)
+        _add(self._doubts, message, tensor)
 
     def note(self, message: str, tensor: str | None = None) -> None:
         """Something that was handled, and should be known."""
@@ -57,6 +57,8 @@ class Findings:
 
     def report(self) -> None:
         """Issue the warnings so far, then raise the faults. With faults, notes are of no use."""
+        if self._strict:
+            self._faults, self._doubts = self._faults | self._doubts, {}
         notes = {} if self._faults else self._notes
         for said, category in (notes, WeightsmithNote), (self._doubts, WeightsmithWarning):
             for message in _messages(said):

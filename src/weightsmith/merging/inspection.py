@@ -10,7 +10,6 @@ import numpy as np
 from weightsmith.errors import InputError, NonFiniteError, warn
 from weightsmith.merging.architecture.layers import in_layer
 from weightsmith.merging.architecture.model import Model, align_names
-from weightsmith.merging.architecture.roles import is_derived
 from weightsmith.merging.findings import Findings
 from weightsmith.merging.kinship import check_kinship
 from weightsmith.weights.checkpoint import Checkpoint
@@ -21,6 +20,7 @@ from weightsmith.weights.loading import load
 from weightsmith.weights.locations import Location
 from weightsmith.weights.naming import natural_order
 from weightsmith.weights.output.tensors import each_named
+from weightsmith.weights.roles import is_derived
 from weightsmith.weights.statistics import dots
 from weightsmith.weights.steps import Tensors, absolute, where_larger
 from weightsmith.weights.stored import open_stored
@@ -79,7 +79,7 @@ def _compare(models: Sequence[Model], findings: Findings) -> Json:
         xs = [model.tensors[name] for model in models if name in model.tensors]
         if len(xs) < len(models) or len({(x.shape, x.dtype.is_float) for x in xs}) > 1:
             unmatched.append(name)
-        elif xs[0].dtype.is_float and name not in ties and not is_derived(name):
+        elif xs[0].dtype.is_float and name not in ties and not is_derived(name, xs[0]):
             shared[name] = xs
     if not shared:
         raise InputError("The models have no tensor of one name and shape, so nothing to compare.")

@@ -15,7 +15,7 @@ import numbers
 import re
 from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict, Unpack
 
 import numpy as np
 
@@ -24,10 +24,12 @@ from weightsmith.weights import statistics, steps
 from weightsmith.weights.checkpoint import Checkpoint
 from weightsmith.weights.comparing import matched
 from weightsmith.weights.dtypes import DType, parse_result_dtype, promote
+from weightsmith.weights.formats.side_files import with_setting
 from weightsmith.weights.loading import load
 from weightsmith.weights.naming import Pattern, compile_pattern, natural_order
 from weightsmith.weights.output.tensors import each_named
 from weightsmith.weights.plain import convert, deliver, is_plain, plain_values
+from weightsmith.weights.roles import is_head_weight, ties_embeddings, token_embedding
 from weightsmith.weights.structure import Concatenated, View
 from weightsmith.weights.tensor import LazyTensor
 from weightsmith.weights.wrapping import is_module, lazy_tensors
@@ -55,20 +57,29 @@ __all__ = [
 ]
 
 Keys = Literal["strict", "shared"]
+
+
+class Placement(TypedDict, total=False):
+    """The type to round a result to, and the device to put it on."""
+
+    dtype: object
+    device: object
+
+
 _DEVICE = re.compile(r"(cpu|cuda|mps|xpu|meta)(:\d+)?")
 
 
-def add(a: Any, b: Any, *, keys: Keys = "strict", **placement: Any) -> Any:
-    """`a + b`, where either may be a number. `placement` is the result's `dtype` and `device`."""
+def add(a: Any, b: Any, *, keys: Keys = "strict", **placement: Unpack[Placement]) -> Any:
+    """`a + b`, where either may be a number."""
     return _binary(steps.add, a, b, keys, placement)
 
 
-def subtract(a: Any, b: Any, *, keys: Keys = "strict", **placement: Any) -> Any:
+def subtract(a: Any, b: Any, *, keys: Keys = "strict", **placement: Unpack[Placement]) -> Any:
     """`a - b`, where either may be a number."""
     return _binary(lambda x, y: x - y, a, b, keys, placement)
 
 
-def multiply(a: Any, b: Any, *, keys: Keys = "strict", **placement: Any) -> Any:
+def multiply(a: Any, b: Any, *, keys: Keys = "strict", **placement: Unpack[Placement]) -> Any:
     """The elementwise product, where either may be a number."""
     if _is_number(a):
         a, b = b, a
@@ -77,26 +88,30 @@ def multiply(a: Any, b: Any, *, keys: Keys = "strict", **placement: Any) -> Any:
     return _combine(steps.multiply, [a, b], keys, placement)
 
 
-def divide(a: Any, divisor: float, **placement: Any) -> Any:
+def divide(a: Any, divisor: float, **placement: Unpack[Placement]) -> Any:
     if not _number(divisor):
         raise InputError("Cannot divide a model by zero.")
     return _combine(lambda x: x / _number(divisor), [a], "strict", placement)
 
 
-def power(a: Any, exponent: float, **placement: Any) -> Any:
+def power(a: Any, exponent: float, **placement: Unpack[Placement]) -> Any:
     return _combine(lambda x: steps.power(x, _number(exponent)), [a], "strict", placement)
 
 
-def total(models: Iterable[Any], *, keys: Keys = "strict", **placement: Any) -> Any:
+def total(models: Iterable[Any], *, keys: Keys = "strict", **placement: Unpack[Placement]) -> Any:
     return _combine(lambda *xs: steps.total(xs), _several(models), keys, placement)
 
 
-def average(models: Iterable[Any], *, keys: Keys = "strict", **placement: Any) -> Any:
+def average(models: Iterable[Any], *, keys: Keys = "strict", **placement: Unpack[Placement]) -> Any:
     return _combine(lambda *xs: steps.mean(xs), _several(models), keys, placement)
 
 
 def weighted_sum(
-    models: Iterable[Any], weights: Iterable[float], *, keys: Keys = "strict", **placement: Any
+    models: Iterable[Any],
+    weights: Iterable[float],
+    *,
+    keys: Keys = "strict",
+    **placement: Unpack[Placement],
 ) -> Any:
     operands, factors = _several(models), [_number(weight) for weight in weights]
     if len(factors) != len(operands):
@@ -104,7 +119,9 @@ def weighted_sum(
     return _combine(lambda *xs: steps.weighted_sum(xs, factors), operands, keys, placement)
 
 
-def interpolate(a: Any, b: Any, t: float, *, keys: Keys = "strict", **placement: Any) -> Any:
+def interpolate(
+    a: Any, b: Any, t: float, *, keys: Keys = "strict", **placement: Unpack[Placement]
+) -> Any:
     """`(1 - t) a + t b`."""
     return weighted_sum([a, b], [1 - _number(t), t], keys=keys, **placement)
 
@@ -289,10 +306,15 @@ def _combine(
         inputs=frozenset().union(*(checkpoint.inputs for checkpoint in checkpoints)),
         device=checkpoints[0].device if device is None else str(device),
     )
-    untied = any((c.config or {}).get("tie_word_embeddings") is False for c in checkpoints)
-    if untied and donor.config and donor.ties.keys() & result.keys() - result.ties.keys():
-        # Or a loader that trusts the config would drop the head.
-        result = replace(result, config=donor.config | {"tie_word_embeddings": False})
+    embedding = token_embedding(result)
+    for name in (
+        filter(is_head_weight, result) if embedding and ties_embeddings(donor.config) else ()
+    ):
+        was_tied = name not in donor or name in donor.ties
+        if was_tied and name not in result.ties:  # a loader that trusts the config would drop it
+            result = replace(
+                result, config=with_setting(result.config, "tie_word_embeddings", False)
+            )
     return deliver(result, operands[0], device) if all(map(is_plain, operands)) else result
 
 

@@ -39,6 +39,8 @@ def boxes(shape: Shape, start: int, stop: int) -> Iterator[Box]:
 class ArrayTensor(LazyTensor):
     """A view of a NumPy array of any layout. Give `dtype` where the array holds bit patterns."""
 
+    is_live = True
+
     def __init__(self, array: Array, dtype: DType | None = None, name: str = "an array") -> None:
         super().__init__(array.shape, dtype or parse_dtype(array.dtype.name))
         # Another library's bfloat16 must be taken as bits, or copying would convert it.

@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from weightsmith.errors import counted, suggestion
-from weightsmith.weights.dtypes import RESULT_TYPES, DType
+from weightsmith.weights.dtypes import DType
 from weightsmith.weights.formats.side_files import Json, SideFiles
 from weightsmith.weights.locations import Location
 from weightsmith.weights.naming import Pattern
@@ -26,7 +26,8 @@ if TYPE_CHECKING:
 class Checkpoint(Mapping[str, LazyTensor]):
     """Names to lazy tensors. Nothing is read or computed until it is saved or asked for.
 
-    Get one from `ws.load`, `ws.merge` or arithmetic; the constructor is not public.
+    Get one from `ws.load`, `ws.merge` or arithmetic; the constructor is not public. Neither are
+    `with_tensors` and the fields other than `name` and `config`.
     """
 
     tensors: Mapping[str, LazyTensor]
@@ -76,19 +77,6 @@ class Checkpoint(Mapping[str, LazyTensor]):
                 sizes[tensor.dtype] += tensor.size
         return sizes.most_common(1)[0][0] if sizes else None
 
-    def truthful_config(self) -> Json | None:
-        """A copy of the config that names the type that the tensors have."""
-        config, dtype = copy.deepcopy(self.config), self.dtype
-        if config is not None and dtype in RESULT_TYPES and "quantization_config" not in config:
-            if "model_type" in config and "torch_dtype" not in config:
-                config.setdefault("dtype")
-            for part in config, *(value for value in config.values() if isinstance(value, dict)):
-                if part is config or "model_type" in part:
-                    part.update(
-                        {key: str(dtype) for key in ("dtype", "torch_dtype") if key in part}
-                    )
-        return config
-
     def save(
         self,
         folder: str | os.PathLike[str],
@@ -128,20 +116,15 @@ class Checkpoint(Mapping[str, LazyTensor]):
     def state_dict(self, *, allow_nonfinite: bool = False) -> dict[str, torch.Tensor]:
         """Compute every tensor as a new torch tensor. Tied names share one."""
         from weightsmith.weights.engine import configured
+        from weightsmith.weights.output.tensors import compute_all
 
         with configured(check_finite=False) if allow_nonfinite else nullcontext():
-            return self.compute(lambda tensor: tensor.torch(self.device))
-
-    def compute(self, convert: Callable[[LazyTensor], Any]) -> dict[str, Any]:
-        from weightsmith.weights.output.tensors import each_named
-
-        ties = self.ties
-        stored = {name: tensor for name, tensor in self.tensors.items() if name not in ties}
-        values = dict(zip(stored, each_named(lambda _, x: convert(x), stored), strict=True))
-        return {name: values[ties.get(name, name)] for name in self}
+            return compute_all(self, lambda tensor: tensor.torch(self.device))
 
     def with_tensors(self, tensors: Mapping[str, LazyTensor]) -> Checkpoint:
-        return replace(self, tensors=tensors, locations=(), record={})
+        return replace(
+            self, tensors=tensors, config=copy.deepcopy(self.config), locations=(), record={}
+        )
 
     def to(self, dtype: object = None, *, device: str | torch.device | None = None) -> Checkpoint:
         """Round the floating-point tensors to a type, or choose the device of `state_dict`."""

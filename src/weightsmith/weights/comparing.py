@@ -11,6 +11,7 @@ from weightsmith.weights.checkpoint import Checkpoint
 from weightsmith.weights.dtypes import Array, decode
 from weightsmith.weights.engine import running
 from weightsmith.weights.files import FileTensor
+from weightsmith.weights.roles import with_implied_head
 from weightsmith.weights.sweeps import split
 from weightsmith.weights.tensor import LazyTensor
 
@@ -59,7 +60,8 @@ def matched(checkpoints: Sequence[Checkpoint], shared: bool) -> dict[str, tuple[
     A name that one checkpoint ties need not be stored by the others: its partner stands in.
     """
     ties = [pair for checkpoint in checkpoints for pair in checkpoint.ties.items()]
-    views = [dict(checkpoint.tensors) for checkpoint in checkpoints]
+    unshared = set().union(*checkpoints) - set(checkpoints[0]).intersection(*checkpoints)
+    views = [with_implied_head(c, c.config, unshared) if unshared else dict(c) for c in checkpoints]
     for view in views:
         for absent_name, partner in [*((name, alias) for alias, name in ties), *ties]:
             if partner in view:

@@ -6,7 +6,7 @@ import math
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,7 +15,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from weightsmith.config.sizes import format_size, parse_size
-from weightsmith.errors import InputError
+from weightsmith.errors import InputError, counted, warn
 from weightsmith.weights.dtypes import Array
 from weightsmith.weights.kernels.backend import Backend, default_backend
 from weightsmith.weights.workers import Item, Result, Workers
@@ -77,6 +77,13 @@ def limits(
                 f"A memory limit of {format_size(changes['max_memory'])} is too small. "
                 f"Allow at least {format_size(least)}."
             )
+    memory = changes.get("max_memory", _settings.get().max_memory)
+    if threads and threads > (most := (memory - RESERVED_BYTES) // SMALLEST_SHARE):
+        needed = format_size(RESERVED_BYTES + threads * SMALLEST_SHARE)
+        warn(
+            f"The memory limit of {format_size(memory)} has room for {counted(most, 'thread')}, so "
+            f"no more are used. {threads} need a limit of {needed}."
+        )
     return configured(**changes)
 
 
@@ -103,6 +110,7 @@ class Engine:
         self.workers = Workers(self.threads)
         self._arenas = threading.local()
         self._oversize = threading.RLock()
+        self._large_statistics = threading.RLock()
 
     def each_tensor(
         self, function: Callable[[Item], Result], items: Sequence[Item]
@@ -110,7 +118,7 @@ class Engine:
         """Work on tensors side by side. Each one's statistics are dropped when it is done."""
 
         def alone(item: Item) -> Result:
-            with _set(_memo, {}):
+            with forgetting():
                 return function(item)
 
         return self.workers.map(alone, items, leaf=False)
@@ -124,6 +132,11 @@ class Engine:
                 f"{purpose} needs {format_size(count)} at once, more than the memory limit "
                 f"allows. Pass --max-memory {needed} (in Python, use ws.limits)."
             )
+
+    def reserving(self, count: int, purpose: str) -> AbstractContextManager[object]:
+        """Hold memory for a tensor's statistics. Beyond a thread's share, tensors take turns."""
+        self.require(count, purpose)
+        return self._large_statistics if count > self.share else nullcontext()
 
     @contextmanager
     def borrow(self, sizes: Sequence[int]) -> Iterator[list[Array]]:
@@ -177,6 +190,11 @@ def current_engine() -> Engine:
     engine = _engine.get()
     assert engine is not None, "open a tensor within `running()`"
     return engine
+
+
+def forgetting() -> AbstractContextManager[object]:
+    """Drop, at the end of the block, what is `remembered` within it."""
+    return _set(_memo, {})
 
 
 def remembered(key: object, compute: Callable[[], Value]) -> Value:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from weightsmith.weights.dtypes import DType
+from weightsmith.weights.dtypes import DType, promote
 from weightsmith.weights.engine import current_engine, remembered
 from weightsmith.weights.kernels.program import FORMATS, Instruction, Op, Program
 from weightsmith.weights.tensor import LazyTensor, Reader, Shape
@@ -33,7 +33,7 @@ class Computed(Expression):
         numbers: Sequence[float],
         shape: Shape,
         dtype: DType,
-        row: int = 1,
+        row: int = 0,  # the length of the rows that the step needs whole, if it does
     ) -> None:
         super().__init__(shape, dtype, operands)
         self.op = op
@@ -78,10 +78,11 @@ def translate(sinks: Sequence[Sink], row: int) -> tuple[Program, list[LazyTensor
     sources: list[LazyTensor] = []
     steps: list[Instruction] = []  # until registers are assigned, a value is its step's index
     values: dict[int, int] = {}
-    wide = False
+    formats = [FORMATS[int(sink.numbers[0])] for sink in sinks if sink.op is Op.STORE]
+    real = promote([*formats, *(_real(x) for sink in sinks for x in sink.operands)])
 
     def value_of(root: LazyTensor) -> int:
-        nonlocal row, wide
+        nonlocal row
         pending = [root]  # a loop, since a sum of many checkpoints may be a deep chain
         while pending:
             tensor = pending[-1]
@@ -89,26 +90,29 @@ def translate(sinks: Sequence[Sink], row: int) -> tuple[Program, list[LazyTensor
                 pending.pop()
                 continue
             operands: Sequence[LazyTensor] = ()
-            inlined = isinstance(tensor, Computed) and (tensor.row == 1 or row in (1, tensor.row))
+            step: Computed | None = None
             if isinstance(tensor, Deferred):
                 operands = [tensor.resolve()]
-            elif isinstance(tensor, Computed) and inlined:
-                operands, row = tensor.inputs, max(row, tensor.row)
+            elif (
+                isinstance(tensor, Computed)
+                and _real(tensor) is real
+                and (not tensor.row or row in (0, tensor.row))
+            ):
+                step, operands, row = tensor, tensor.inputs, row or tensor.row
             if missing := [operand for operand in operands if id(operand) not in values]:
                 pending += reversed(missing)
                 continue
-            wide = wide or tensor.dtype is DType.float64
             inputs = tuple(values[id(operand)] for operand in operands)
-            if isinstance(tensor, Deferred):
-                values[id(tensor)] = inputs[0]
-                continue
-            if isinstance(tensor, Computed) and inlined:
-                steps.append(Instruction(tensor.op, -1, inputs, tensor.numbers))
-            else:
-                buffer, format_number = len(sinks) + len(sources), FORMATS.index(tensor.dtype)
+            if step:
+                steps.append(Instruction(step.op, -1, inputs, step.numbers))
+            elif not inputs:
+                sources.append(_apart(tensor))
+                buffer, format_number = (
+                    len(sinks) + len(sources) - 1,
+                    FORMATS.index(sources[-1].dtype),
+                )
                 steps.append(Instruction(Op.LOAD, -1, (buffer,), (format_number,)))
-                sources.append(tensor)
-            values[id(tensor)] = len(steps) - 1
+            values[id(tensor)] = inputs[0] if isinstance(tensor, Deferred) else len(steps) - 1
         return values[id(root)]
 
     for buffer, sink in enumerate(sinks):
@@ -120,9 +124,24 @@ def translate(sinks: Sequence[Sink], row: int) -> tuple[Program, list[LazyTensor
         steps.append(Instruction(sink.op, buffer, inputs, sink.numbers))
 
     instructions, registers = _assign_registers(steps)
-    real = DType.float64 if wide else DType.float32
     check_finite = current_engine().settings.check_finite
-    return Program(instructions, registers, row, real, check_finite), sources
+    return Program(instructions, registers, row or 1, real, check_finite), sources
+
+
+def _real(tensor: LazyTensor) -> DType:
+    """The type that a tensor is computed in. It never depends on what is made from the tensor."""
+    while isinstance(tensor, Deferred):
+        tensor = tensor.resolve()
+    narrows = isinstance(tensor, Computed) and tensor.op is Op.ROUND
+    wide = DType.float64 in (tensor.dtype, tensor.inputs[0].dtype if narrows else None)
+    return DType.float64 if wide else DType.float32
+
+
+def _apart(tensor: LazyTensor) -> LazyTensor:
+    """A step that needs other rows or another type gets a sweep of its own, without rounding."""
+    if not isinstance(tensor, Computed) or tensor.op is Op.ROUND:
+        return tensor
+    return Computed(Op.ROUND, [tensor], [FORMATS.index(_real(tensor))], tensor.shape, _real(tensor))
 
 
 def _assign_registers(steps: Sequence[Instruction]) -> tuple[list[Instruction], int]:

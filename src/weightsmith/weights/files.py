@@ -20,7 +20,7 @@ class Handle:
     def __init__(self, descriptor: int, label: str) -> None:
         self.descriptor = descriptor
         self._label = label
-        weakref.finalize(self, os.close, descriptor)
+        self.close = weakref.finalize(self, os.close, descriptor)
 
     def read_into(self, offset: int, out: Array | bytearray) -> None:
         rest = memoryview(out) if isinstance(out, bytearray) else out.data.cast("B")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Hashable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +13,7 @@ from weightsmith.weights.dtypes import RESULT_TYPES
 from weightsmith.weights.live import TorchTensor, storage_of, unwrapped
 from weightsmith.weights.naming import match_names
 from weightsmith.weights.output.tensors import each_named
+from weightsmith.weights.roles import with_implied_head
 from weightsmith.weights.steps import rounded
 from weightsmith.weights.tensor import LazyTensor, ancestry
 from weightsmith.weights.wrapping import is_module, is_torch_tensor, lazy_tensors
@@ -30,6 +30,7 @@ def fill_model(checkpoint: Checkpoint, model: torch.nn.Module, strict: bool) -> 
     targets = {name: x for name, x in lazy_tensors(state).items() if isinstance(x, TorchTensor)}
     renamed = match_names(checkpoint, targets)
     offered = {renamed.get(name, name): tensor for name, tensor in checkpoint.items()}
+    offered = with_implied_head(offered, checkpoint.config, targets)
     unmatched = offered.keys() - targets.keys() and targets.keys() - offered.keys()
     if unmatched and hasattr(type(model), "config_class"):
         offered = _converted(checkpoint, model, strict) or offered
@@ -38,22 +39,17 @@ def fill_model(checkpoint: Checkpoint, model: torch.nn.Module, strict: bool) -> 
     # A model that is also an input must keep its values until all of the result is known.
     read = set(map(_storage, ancestry(sources.values())))
     postpone = any(targets[name].storage in read for name in sources)
-    lock = threading.Lock()  # without it, every thread would hold a whole tensor on the device
-
-    def fill(name: str, source: LazyTensor) -> torch.Tensor | None:
-        target = targets[name]
-        if source.dtype.is_float and target.dtype in RESULT_TYPES:
-            source = rounded(source, target.dtype)
-        if postpone:
-            return source.torch()
-        if not target.fill_in_place(source):
-            with lock:
-                target.assign(source.torch())
-        return None
-
-    for name, values in zip(sources, each_named(fill, sources), strict=True):
-        if values is not None:
+    for name, source in sources.items():
+        if source.dtype.is_float and targets[name].dtype in RESULT_TYPES:
+            sources[name] = rounded(source, targets[name].dtype)
+    if postpone:
+        for name, values in zip(sources, each_named(lambda _, x: x.torch(), sources), strict=True):
             targets[name].assign(values)
+    else:
+        filled = each_named(lambda name, x: targets[name].fill_in_place(x), sources)
+        # The rest need a whole copy each, so they go one at a time, with all threads on each.
+        for name in [name for name, done in zip(sources, filled, strict=True) if not done]:
+            each_named(lambda name, x: targets[name].assign(x.torch()), {name: sources[name]})
     # A hook or `get_extra_state` may have handed out copies, which only the model can take back.
     own = {storage_of(x) for x in (*model.parameters(), *model.buffers())}
     if any(targets[name].size and targets[name].storage not in own for name in sources):

@@ -29,6 +29,8 @@ _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 class TorchTensor(LazyTensor):
     """A view of a live tensor on any device, dense or sparse."""
 
+    is_live = True
+
     def __init__(self, tensor: torch.Tensor, name: str) -> None:
         if tensor.is_meta:
             raise InputError("It is on the meta device, so it has no values. Load the model first.")

@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 from weightsmith.errors import InputError, warn
 from weightsmith.weights.checkpoint import Checkpoint
+from weightsmith.weights.formats.weight_files import NoWeightsError
 from weightsmith.weights.locations import Location, local_path, not_found
 from weightsmith.weights.quantization import dequantized
-from weightsmith.weights.stored import open_stored
+from weightsmith.weights.stored import open_side_files, open_stored
 from weightsmith.weights.wrapping import is_module, lazy_tensors
 
 if TYPE_CHECKING:
@@ -29,6 +30,10 @@ def load(source: Any, *, revision: str | None = None) -> Checkpoint:
     `nn.Module`. A path that exists is never taken for a Hub id. Live tensors are not copied, so
     a later change to them shows. Stored FP8 weights are multiplied by their scales.
     """
+    if revision is not None and (not isinstance(source, str) or local_path(source)):
+        raise InputError(
+            "Only a Hub id has revisions. Check out that revision, or drop the argument."
+        )
     if isinstance(source, Checkpoint):
         return source
     if isinstance(source, str):
@@ -79,6 +84,18 @@ class Loader:
         else:
             base = self.named[model.name] if model.name in self.named else self._open(model)
         return base if lora is None else self._apply(base, self._adapter(lora))
+
+    def load_tokenizer(
+        self, model: str | Location | Checkpoint, lora: Location | None
+    ) -> Checkpoint:
+        """Like `load`, but a folder with no weights will do."""
+        try:
+            return self.load(model, lora)
+        except NoWeightsError:
+            if lora or isinstance(model, Checkpoint):
+                raise
+            place = Location(model, literal=False) if isinstance(model, str) else model
+            return open_side_files(place, self._beside)
 
     def _split(self, text: str) -> tuple[Location, Location | None]:
         if "+" not in text or text in self.named or local_path(text, self._beside):

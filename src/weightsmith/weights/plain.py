@@ -9,6 +9,7 @@ from weightsmith.errors import InputError
 from weightsmith.weights.checkpoint import Checkpoint
 from weightsmith.weights.dtypes import DType
 from weightsmith.weights.engine import configured
+from weightsmith.weights.output.tensors import compute_all
 from weightsmith.weights.tensor import LazyTensor
 from weightsmith.weights.wrapping import is_module, is_torch_tensor, lazy_tensors
 
@@ -38,7 +39,7 @@ def deliver(result: Checkpoint, like: Any, device: Any) -> dict[str, Any]:
         return tensor.numpy() if device is None else tensor.torch(device)
 
     with configured(check_finite=False):
-        return result.compute(compute)
+        return compute_all(result, compute)
 
 
 def convert(values: Any, dtype: DType | None, device: Any, in_place: bool) -> Any:

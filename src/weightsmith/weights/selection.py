@@ -7,6 +7,8 @@ misled, or too many values lie between, the window is moved or narrowed and the 
 
 from __future__ import annotations
 
+import bisect
+import itertools
 import math
 import threading
 from collections.abc import Sequence
@@ -16,7 +18,7 @@ import numpy as np
 
 from weightsmith.errors import InputError
 from weightsmith.weights.dtypes import Array, DType, promote
-from weightsmith.weights.engine import running
+from weightsmith.weights.engine import forgetting, running
 from weightsmith.weights.expressions import Sink, store
 from weightsmith.weights.kernels.program import Op, Place
 from weightsmith.weights.steps import Tensors, where_larger
@@ -26,6 +28,7 @@ from weightsmith.weights.tensor import LazyTensor
 SMALL = 1 << 17  # up to here, sampling costs more than keeping every value
 RUN = 1024  # adjacent elements in one read of the sample
 SIGMAS = 4
+HUGE = 1 << 28  # from here, counts are kept by piece and not by block, to stay small
 
 
 class Cut(NamedTuple):
@@ -39,10 +42,6 @@ class Cut(NamedTuple):
     ) -> LazyTensor:
         return where_larger(score, self.size, then, otherwise, equal_before=self.end)
 
-    def from_position(self, start: int) -> Cut:
-        """The same cut, for the part of the tensor that begins at `start`."""
-        return Cut(self.size, self.end - start)
-
 
 def find_cuts(scores: Tensors, counts: Sequence[int]) -> list[Cut]:
     """For each tensor, the cut that selects exactly its `count` largest magnitudes.
@@ -53,16 +52,36 @@ def find_cuts(scores: Tensors, counts: Sequence[int]) -> list[Cut]:
     size = scores[0].size
     with running() as engine:
         capacity = max(engine.share // (8 * (len(scores) + 1)), 4096)
-        searches = [_Search(x, count, capacity) for x, count in zip(scores, counts, strict=True)]
+        searches = [_Search([x], count, capacity) for x, count in zip(scores, counts, strict=True)]
         pending = [search for search in searches if search.cut is None]
         if pending and size > SMALL:
-            samples = sample([search.score for search in pending], min(size // 256, capacity))
+            samples = sample([search.parts[0] for search in pending], min(size // 256, capacity))
             for search, runs in zip(pending, samples, strict=True):
-                search.narrow(np.abs(runs), search.count / size)
+                search.narrow(runs, search.count / size)
         while pending:
-            _tally(pending)
+            _tally(pending, 0)
             pending = [search for search in pending if not search.conclude()]
     return [search.cut for search in searches if search.cut is not None]
+
+
+def find_joint_cuts(parts: Tensors, count: int) -> list[Cut]:
+    """The cuts that select the `count` largest magnitudes of all these tensors together."""
+    with running() as engine:
+        search = _Search(parts, count, capacity := engine.share // 8)
+        size = search.starts[-1]
+        if search.cut is None and size > SMALL:
+            shares = [math.ceil(min(size // 256, capacity // 2) * x.size / size) for x in parts]
+            values = []
+            for part, share in zip(parts, shares, strict=True):
+                with forgetting():
+                    values.append(sample([part], share)[0].T.flat[:share])
+            search.narrow(np.concatenate(values)[None], count / size)
+        while search.cut is None:
+            for index in range(len(parts)):
+                with forgetting():  # or all parts' own statistics would be held at once
+                    _tally([search], index)
+            search.conclude()
+    return [Cut(search.cut.size, search.cut.end - start) for start in search.starts[:-1]]
 
 
 def sample(xs: Tensors, count: int) -> list[Array]:
@@ -87,27 +106,29 @@ def sample(xs: Tensors, count: int) -> list[Array]:
 
 class _Seen(NamedTuple):
     span: range
-    counts: list[float]  # by `Place`
+    counts: Array  # by `Place`
     between: Array
 
 
 class _Search:
-    def __init__(self, score: LazyTensor, count: int, capacity: int) -> None:
-        self.score = score
+    def __init__(self, parts: Tensors, count: int, capacity: int) -> None:
+        self.parts = parts
+        self.starts = [0, *itertools.accumulate(part.size for part in parts)]
         self.count = count
-        self.cut = None if 0 < count <= score.size else Cut(math.inf if count <= 0 else 0, 0)
+        self.cut = None if 0 < count <= self.starts[-1] else Cut(math.inf if count <= 0 else 0, 0)
         self.bounds = self.window = (0.0, math.inf)  # the answer is known to be within the bounds
         self._capacity = capacity
         self._lock = threading.Lock()
         self._forget()
 
     def _forget(self) -> None:
-        self._seen: list[_Seen] = []
+        self._seen: dict[int, _Seen] = {}  # by where they start
         self._kept = 0
         self._stride = 1  # more, once there is room for only a sample of the values between
 
     def narrow(self, runs: Array, share: float) -> None:
-        """Set the window around the value that `share` of these magnitudes exceed."""
+        """Set the window around the value that `share` of these exceed in magnitude."""
+        runs = np.fmax(np.abs(runs), 0)  # without NaNs
         ordered = runs.flatten()
         centre = min(int((1 - share) * len(ordered)), len(ordered) - 1)
         ordered.partition(centre)
@@ -121,19 +142,22 @@ class _Search:
             _nth(ordered[centre:], margin) if high < len(ordered) else self.bounds[1],
         )
 
-    def record(self, span: range, counts: list[float], between: Array) -> None:
+    def record(self, span: range, counts: Array, between: Array) -> None:
         with self._lock:
-            self._seen.append(_Seen(span, counts, between[:: self._stride].copy()))
-            self._kept += len(self._seen[-1].between)
+            between = between[:: self._stride].copy()
+            self._kept += len(between)
+            if earlier := self._seen.get(span.start):
+                counts, between = counts + earlier.counts, np.append(earlier.between, between)
+            self._seen[span.start] = _Seen(span, counts, between)
             if self._kept > self._capacity and self._kept > 4 * len(self._seen):
                 self._stride *= 2
-                for index, seen in enumerate(self._seen):
-                    self._seen[index] = seen._replace(between=seen.between[::2].copy())
-                self._kept = sum(len(seen.between) for seen in self._seen)
+                for start, seen in self._seen.items():
+                    self._seen[start] = seen._replace(between=seen.between[::2].copy())
+                self._kept = sum(len(seen.between) for seen in self._seen.values())
 
     def conclude(self) -> bool:
         """After a sweep, set the cut and return true, or choose the next window."""
-        seen, complete = sorted(self._seen, key=lambda seen: seen.span.start), self._stride == 1
+        seen, complete = [self._seen[start] for start in sorted(self._seen)], self._stride == 1
         self._forget()
         counts = np.array([block.counts for block in seen], np.int64)
         reached = [0, *np.cumsum(counts.sum(axis=0)).tolist()]
@@ -142,6 +166,8 @@ class _Search:
         wanted = self.count - reached[place]
         if place == Place.ABOVE:
             self.bounds = self.window = (high, self.bounds[1])
+        elif place == len(Place) and low == 0:
+            self.cut = Cut(0, 0)  # the rest are NaNs, which count nowhere
         elif place == len(Place):
             self.bounds = self.window = (self.bounds[0], low)
         elif place != Place.BETWEEN:
@@ -167,12 +193,14 @@ class _Search:
         index = int(np.searchsorted(so_far, wanted))
         if so_far[index] == wanted:
             return Cut(size, seen[index].span.stop)
-        sweep = Sweep([store(self.score, promote([self.score.dtype, DType.float32]))])
-        wanted -= so_far[index - 1] if index else 0
-        for block in sweep.blocks(seen[index].span, grains=4):
+        span, wanted = seen[index].span, wanted - (so_far[index - 1] if index else 0)
+        number = bisect.bisect_right(self.starts, span.start) - 1
+        score, start = self.parts[number], self.starts[number]
+        sweep = Sweep([store(score, promote([score.dtype, DType.float32]))])
+        for block in sweep.blocks(range(span.start - start, span.stop - start), grains=4):
             ties = np.flatnonzero(np.abs(block.buffers[0][: block.size]) == size)
             if wanted <= len(ties):
-                return Cut(size, block.start + int(ties[wanted - 1]) + 1)
+                return Cut(size, start + block.start + int(ties[wanted - 1]) + 1)
             wanted -= len(ties)
         raise InputError("An input changed while it was being read. Run the merge again.")
 
@@ -182,16 +210,16 @@ def _nth(values: Array, index: int) -> float:
     return float(values[index])
 
 
-def _tally(searches: Sequence[_Search]) -> None:
-    sweep = Sweep([Sink(Op.TALLY, (search.score,), search.window) for search in searches])
+def _tally(searches: Sequence[_Search], part: int) -> None:
+    sweep = Sweep([Sink(Op.TALLY, (search.parts[part],), search.window) for search in searches])
+    shift, by_piece = searches[0].starts[part], searches[0].starts[-1] > HUGE
 
     def tally_piece(piece: range) -> None:
         for block in sweep.blocks(piece):
-            span = range(block.start, block.start + block.size)
-            for search, counts, buffer in zip(
-                searches, block.totals.tolist(), block.buffers, strict=False
-            ):
-                search.record(span, counts, buffer[: int(counts[Place.BETWEEN])])
+            span = piece if by_piece else range(block.start, block.start + block.size)
+            span = range(shift + span.start, shift + span.stop)
+            for search, counts, buffer in zip(searches, block.totals, block.buffers, strict=False):
+                search.record(span, counts.copy(), buffer[: int(counts[Place.BETWEEN])])
             block.totals[:] = 0
 
     with running() as engine:

@@ -1,8 +1,11 @@
-"""Computing a tensor once into a temporary file, for those who read it many times."""
+"""Keeping computed tensors in temporary files, where memory would not do."""
 
 from __future__ import annotations
 
 import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
@@ -14,32 +17,55 @@ from weightsmith.weights.sweeps import write_tensor
 from weightsmith.weights.tensor import LazyTensor, Reader
 
 
-class _Spill(LazyTensor):
-    """The file has no name, so it goes with this object, or with the process."""
+class Spool:
+    """A file with no name, which goes with the last tensor in it, or with the process."""
 
-    def __init__(self, tensor: LazyTensor) -> None:
+    def __init__(self) -> None:
         import tempfile
 
-        super().__init__(tensor.shape, tensor.dtype)
-        try:
-            with tempfile.TemporaryFile() as file:
-                handle = Handle(os.dup(file.fileno()), "a temporary file")
-            self._extent = Extent(handle, 0, tensor.dtype.itemsize)
-            write_tensor(tensor, self._extent, lambda count: None)
-        except OSError as error:
-            raise OutputError(
-                f"Cannot write a temporary file for an earlier stage: {error.strerror}. Set TMPDIR "
-                "to a folder with room for a few of the model's largest tensors."
-            ) from error
+        with _explained(), tempfile.TemporaryFile() as file:
+            self._handle = Handle(os.dup(file.fileno()), "a temporary file")
+        self._size = 0
+        self._lock = threading.Lock()
+
+    def keep(self, tensor: LazyTensor) -> LazyTensor:
+        """Compute a tensor into the file now."""
+        with self._lock:
+            extent = Extent(self._handle, self._size, tensor.dtype.itemsize)
+            self._size += tensor.nbytes
+        with _explained():
+            write_tensor(tensor, extent, lambda count: None)
+        return _Kept(tensor, extent)
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise OutputError(
+            f"Cannot write a temporary file: {error.strerror}. Set TMPDIR to a folder with more "
+            f"room."
+        ) from error
+
+
+class _Kept(LazyTensor):
+    def __init__(self, like: LazyTensor, extent: Extent) -> None:
+        super().__init__(like.shape, like.dtype)
+        self._extent = extent
 
     def open(self) -> Reader:
         return self._extent
 
 
+def _spill(tensor: LazyTensor) -> LazyTensor:
+    return Spool().keep(tensor)
+
+
 def spilled(checkpoint: Checkpoint) -> Checkpoint:
     """The same values. Each is stored while a tensor that is made from it is being worked on."""
     stored: dict[LazyTensor, LazyTensor] = {
-        x: Deferred(x.shape, x.dtype, [x], partial(_Spill, x))
+        x: Deferred(x.shape, x.dtype, [x], partial(_spill, x))
         for x in checkpoint.values()
         if isinstance(x, Expression)
     }

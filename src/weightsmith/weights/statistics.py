@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from weightsmith.errors import NonFiniteError
 from weightsmith.weights.dtypes import Array
 from weightsmith.weights.engine import running
 from weightsmith.weights.expressions import Sink
@@ -25,7 +26,10 @@ def _totals(sinks: Sequence[Sink]) -> Array:
             *_, last = sweep.blocks(piece)
             return last.totals[:, 0]
 
-        return np.asarray(sum(engine.workers.map(sum_piece, sweep.pieces)))
+        totals = np.asarray(sum(engine.workers.map(sum_piece, sweep.pieces)))
+    if engine.settings.check_finite and not np.isfinite(totals).all():
+        raise NonFiniteError("The inputs are finite, but a step overflows. Check the coefficients.")
+    return totals
 
 
 def absolute_sums(xs: Tensors) -> Array:
@@ -54,17 +58,17 @@ def row_grams(xs: Tensors, summarize: Callable[[Array], Array], row: int | None 
     return _by_row(_pairs(Op.ROW_DOT, xs), row or xs[0].shape[-1], summary)
 
 
-def column_grams(xs: Tensors) -> Array:
-    """The Gram matrices along axis 0: one for each position in the other axes."""
+def column_grams(xs: Tensors, summarize: Callable[[Array], Array]) -> Array:
+    """`summarize` the Gram matrices along axis 0: one for each position in the other axes."""
     columns = xs[0].size // xs[0].shape[0]
     with running() as engine:
-        engine.require(16 * columns * len(xs) ** 2, f"Measuring {columns:,} columns")
         sinks = _pairs(Op.COLUMN_DOT, xs)
         sweep = Sweep(sinks, columns)
-        for block in sweep.blocks(range(sweep.size)):
-            if block.start + block.size == sweep.size:
-                sums = np.stack(block.buffers[: len(sinks)], axis=-1)
-    return _symmetric(sums, len(xs))
+        with engine.reserving(32 * columns * len(xs) ** 2, f"Measuring {columns:,} columns"):
+            for block in sweep.blocks(range(sweep.size)):
+                if block.start + block.size == sweep.size:
+                    sums = np.stack(block.buffers[: len(sinks)], axis=-1)
+            return summarize(_symmetric(sums, len(xs)))
 
 
 def row_divergences(x: LazyTensor, y: LazyTensor) -> Array:
@@ -75,16 +79,19 @@ def row_divergences(x: LazyTensor, y: LazyTensor) -> Array:
 
 def _by_row(sinks: Sequence[Sink], row: int, summarize: Callable[[Array], Array]) -> Array:
     with running() as engine:
-        rows = sinks[0].operands[0].size // row
-        engine.require(24 * rows, f"Measuring {rows:,} rows")
-        sweep = Sweep(sinks, row)
+        sweep, rows = Sweep(sinks, row), sinks[0].operands[0].size // row
 
         def summary(block: Block) -> Array:
             columns = [buffer[: block.size // row] for buffer in block.buffers[: len(sinks)]]
             return summarize(np.stack(columns, axis=-1))
 
-        pieces = engine.workers.map(lambda span: [*map(summary, sweep.blocks(span))], sweep.pieces)
-    return np.concatenate([part for piece in pieces for part in piece])
+        def summaries(piece: range) -> Array:
+            return np.concatenate([*map(summary, sweep.blocks(piece, grains))])
+
+        # Short rows make many sums, and `summarize` needs several times their room.
+        grains = max(1, engine.share // 2 // (64 * len(sinks) * sweep.program.grain // row))
+        with engine.reserving(32 * rows, f"Measuring {rows:,} rows"):
+            return np.concatenate(engine.workers.map(summaries, sweep.pieces))
 
 
 def _pairs(op: Op, xs: Tensors) -> list[Sink]:

@@ -18,7 +18,7 @@ Tensors = Sequence[LazyTensor]
 LONGEST_ROW = 1 << 18  # that a ranked draw holds in memory; longer ones fetch their rivals
 
 
-def _step(op: Op, xs: Tensors, *numbers: float, row: int = 1) -> LazyTensor:
+def _step(op: Op, xs: Tensors, *numbers: float, row: int = 0) -> LazyTensor:
     for x in xs:
         if x.shape != xs[0].shape:
             raise InputError(f"Shapes differ: {list(xs[0].shape)} and {list(x.shape)}.")

@@ -13,6 +13,7 @@ from weightsmith.weights.formats.side_files import find_side_files, module_folde
 from weightsmith.weights.formats.weight_files import (
     INDEX,
     STANDARD_NAME,
+    Tensors,
     read_entry,
     read_modules,
     read_weight_file,
@@ -37,8 +38,20 @@ def open_stored(location: Location, beside: Path | None = None) -> Checkpoint:
     return Checkpoint(tensors, name=str(path), locations=(Location(str(path.absolute())),))
 
 
+def open_side_files(location: Location, beside: Path | None = None) -> Checkpoint:
+    """A folder's config and tokenizer, as a checkpoint with no tensors."""
+    location = location.parsed(beside)
+    path = local_path(location.name, beside)
+    return _with_side_files({}, LocalFolder(path) if path else open_hub_folder(location), None)
+
+
 def _open_folder(folder: Folder, entry: str | None = None) -> Checkpoint:
-    tensors = read_entry(folder, entry) if entry else read_weights(folder)
+    return _with_side_files(
+        read_entry(folder, entry) if entry else read_weights(folder), folder, entry
+    )
+
+
+def _with_side_files(tensors: Tensors, folder: Folder, entry: str | None) -> Checkpoint:
     config = read_config(folder)
     files = find_side_files(folder, config)
     tensors |= read_modules(folder, module_folders(files))

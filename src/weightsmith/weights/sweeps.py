@@ -38,7 +38,7 @@ class Sweep:
     `row` asks for blocks of whole rows. With `into`, the first sink is stored in that file.
     """
 
-    def __init__(self, sinks: Sequence[Sink], row: int = 1, into: Extent | None = None) -> None:
+    def __init__(self, sinks: Sequence[Sink], row: int = 0, into: Extent | None = None) -> None:
         self._engine = engine = current_engine()
         self._sinks = sinks
         self._into = into
@@ -128,6 +128,8 @@ class Sweep:
 
     def _explain(self, fault: int, buffers: Sequence[Array], size: int) -> str:
         step = self.program.instructions[fault]
+        if step.op is Op.POWER:
+            return f"Raising to the power {step.numbers[0]:g} gives a NaN or an infinity."
         dtype = FORMATS[int(step.numbers[0])]
         if step.op is Op.LOAD:
             values = decode(buffers[step.operands[0]][:size], dtype)
@@ -135,7 +137,8 @@ class Sweep:
             found = "a NaN" if np.isnan(values[np.argmin(np.isfinite(values))]) else "an infinity"
             return (
                 f"{source.origin} holds {found}. Mend that model or leave it out. If it is meant, "
-                "as in a mask, pass --allow-nonfinite (in Python, allow_nonfinite=True)."
+                "as in a mask, copy it with a `tensors` rule and pass --allow-nonfinite (in "
+                "Python, allow_nonfinite=True)."
             )
         if dtype.name == "float16":
             return (

@@ -22,10 +22,12 @@ Reader = Callable[[int, Array], None]
 class LazyTensor(ABC):
     """A tensor that is read or computed only when its values are asked for.
 
-    Two names that map to one `LazyTensor` object are tied.
+    Two names that map to one `LazyTensor` object are tied. Its public members are `shape`,
+    `dtype`, `ndim`, `size`, `nbytes`, `numpy` and `torch`; the others may change.
     """
 
     __array_priority__ = 1  # so that a NumPy scalar times a lazy tensor stays lazy
+    is_live = False  # whether it views memory that its owner may change
 
     def __init__(self, shape: Shape, dtype: DType, inputs: Sequence[LazyTensor] = ()) -> None:
         self.shape = shape

@@ -24,6 +24,7 @@ class _Job:
         self.results: list[Any] = [None] * len(items)
         self.started = 0
         self.finished = 0
+        self.error: Exception | None = None
 
 
 class Workers:
@@ -31,7 +32,7 @@ class Workers:
 
     Pieces are leaves: they start no work and wait for none, so a thread may take one while it
     waits for anything. Pieces go before new tensors, which keeps few tensors in the page cache.
-    The first failure ends all work and is raised to the caller.
+    A piece's error is raised to the tensor's owner, and the first error of a tensor ends all work.
     """
 
     def __init__(self, threads: int) -> None:
@@ -56,6 +57,8 @@ class Workers:
                 self._threads.append(threading.Thread(target=self._serve, daemon=True))
                 self._threads[-1].start()
         self.help_until(lambda: job.finished == len(items), job)
+        if job.error:
+            raise job.error
         return job.results
 
     def help_until(self, done: Callable[[], bool], own: _Job | None = None) -> None:
@@ -79,6 +82,17 @@ class Workers:
             self._work(lambda: False, lambda job: True, None)
         except _Abandoned:
             return
+
+    def _fail(self, job: _Job, error: BaseException) -> None:
+        with self._changed:
+            if job.leaf and isinstance(error, Exception):
+                job.error = job.error or error
+            else:
+                self._failure = self._failure or error
+            if job in self._jobs:
+                self._jobs.remove(job)
+                job.finished += len(job.items) - job.started
+            self._changed.notify_all()
 
     def _stop_if_failed(self) -> None:
         if self._failure is not None or self._closed:
@@ -107,10 +121,7 @@ class Workers:
             except _Abandoned:
                 raise
             except BaseException as error:  # noqa: BLE001
-                with self._changed:
-                    self._failure = self._failure or error
-                    self._changed.notify_all()
-                continue
+                self._fail(job, error)
             with self._changed:
                 job.finished += 1
                 if job.finished == len(job.items):

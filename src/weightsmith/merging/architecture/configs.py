@@ -61,6 +61,12 @@ def shown(value: Any) -> str:
     return "unset" if value is None else json.dumps(value, ensure_ascii=False, sort_keys=True)
 
 
+def _matters_if_unset(key: str, value: object, *models: Model) -> bool:
+    if key == "sliding_window":
+        return all(key in m.config and m.config.get("use_sliding_window", True) for m in models)
+    return key in ("rope_type", "factor") or (key == "rope_theta" and value != 10_000)
+
+
 def check_configs(
     models: Sequence[Model], donor: Model, allow_crimes: bool, findings: Findings
 ) -> bool:
@@ -74,7 +80,11 @@ def check_configs(
                 continue
             text = f"{key} is {shown(ours):.40} and {shown(theirs):.40}"
             if ours is None or theirs is None:
-                behaviour += [text] if leaf in ("rope_type", "factor") else []
+                behaviour += [text] * _matters_if_unset(leaf, ours or theirs, donor, model)
+            elif leaf == "model_type" != key and shown(ours).replace("_vision", "") == shown(
+                theirs
+            ).replace("_vision", ""):
+                continue  # transformers 5 renamed those of vision towers
             elif _MEANING.fullmatch(leaf):
                 meaning.append(text)
             elif _SIZES.fullmatch(leaf):

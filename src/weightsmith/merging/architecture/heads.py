@@ -7,19 +7,13 @@ from collections.abc import Mapping, Sequence
 
 from weightsmith.errors import InputError
 from weightsmith.merging.architecture.model import Model
-from weightsmith.merging.architecture.roles import Role, is_token_head, role_of
 from weightsmith.merging.findings import Findings
 from weightsmith.weights.formats.side_files import Json
 from weightsmith.weights.naming import core_name
+from weightsmith.weights.roles import Role, is_token_head, role_of
 
-_HEAD_KEYS = (
-    "architectures",
-    "id2label",
-    "label2id",
-    "num_labels",
-    "problem_type",
-    "finetuning_task",
-    "classifier_dropout",
+_HEAD_KEYS = re.compile(
+    r"architectures|id2label|label2id|num_labels|problem_type|finetuning_task|(classifier|summary)_\w+"
 )
 _LANGUAGE_MODEL = re.compile(r".*(ForCausalLM|LMHeadModel|ForConditionalGeneration)")
 
@@ -89,14 +83,16 @@ class Heads:
 
     def describe_in(self, config: Json, giver: Model, donor: Model, alone: bool) -> None:
         if giver is not donor and giver.config:
-            for key in _HEAD_KEYS:
-                config.pop(key, None)
-            config.update({key: giver.config[key] for key in _HEAD_KEYS if key in giver.config})
+            for key in list(filter(_HEAD_KEYS.fullmatch, config)):
+                del config[key]
+            config.update({k: v for k, v in giver.config.items() if _HEAD_KEYS.fullmatch(k)})
             if config.get("pad_token_id") is None and "pad_token_id" in giver.config:
                 config["pad_token_id"] = giver.config["pad_token_id"]  # a classifier pools by it
         named = [m for m in self._models if _labels(m) and self.agree(m, giver) and not alone]
         if named and not _labels(giver):
-            config.update({k: named[0].config[k] for k in _HEAD_KEYS[1:3] if k in named[0].config})
+            config.update(
+                {k: named[0].config[k] for k in ("id2label", "label2id") if k in named[0].config}
+            )
 
 
 def _architecture(model: Model) -> str:

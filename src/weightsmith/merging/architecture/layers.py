@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
-from weightsmith.merging.architecture.roles import is_vision
 from weightsmith.weights.formats.side_files import Json
+from weightsmith.weights.roles import is_vision
 
 _NUMBERED = re.compile(r"((?:[^.]*\.)*?)(0|[1-9][0-9]{0,5})\.(.+)", re.DOTALL)
 _COUNTS = "num_hidden_layers", "n_layer", "n_layers", "num_layers", "depth", "layers", "num_blocks"
@@ -26,7 +26,7 @@ class InLayer(NamedTuple):
 @dataclass(frozen=True)
 class Stack:
     prefix: str
-    depth: int
+    depth: int  # 0 for numbered parts that are not layers
     # Where the config gives the depth: a nested config's key, or "" for the top, and the key there.
     counts: tuple[tuple[str, str], ...]
 
@@ -47,9 +47,18 @@ def section(config: Json, key: str) -> Json:
 
 def find_stacks(names: Iterable[str], config: Json) -> dict[str, Stack]:
     depths: dict[str, int] = {}
+    of_blocks = set()
     for place in filter(None, map(in_layer, names)):
         depths[place.stack] = max(depths.get(place.stack, 0), place.number + 1)
-    return {prefix: _stack(prefix, depth, config) for prefix, depth in depths.items()}
+        if "." in place.rest:
+            of_blocks.add(place.stack)
+    # Beside real stacks, a plain sequence such as a projector's `mlp.0` and `mlp.2` is not one.
+    return {
+        prefix: _stack(prefix, depth, config)
+        if prefix in (of_blocks or depths)
+        else Stack(prefix, 0, ())
+        for prefix, depth in depths.items()
+    }
 
 
 def _stack(prefix: str, stored: int, config: Json) -> Stack:
@@ -75,4 +84,16 @@ def _stack(prefix: str, stored: int, config: Json) -> Stack:
             if type(value) is int and stored in (value, value + extra if type(extra) is int else 0):
                 counts.append((name, key))
                 depth = value
+    # A config may leave out a count that has its default.
+    values = section(config, sections[0])
+    if not counts and keys == [*_DECODER_COUNTS] and config.get("num_layers") == stored:
+        counts.append(("", "num_decoder_layers"))
+    elif (
+        not counts
+        and sections[0]
+        and values
+        and prefix.endswith(".layers.")
+        and not values.keys() & keys
+    ):
+        counts.append((sections[0], "num_hidden_layers"))
     return Stack(prefix, depth, tuple(counts))

@@ -6,23 +6,19 @@ from collections.abc import Callable, Sequence
 
 from weightsmith.merging.architecture.layers import section
 from weightsmith.merging.architecture.model import Model
-from weightsmith.merging.architecture.roles import is_token_embedding, is_token_head
 from weightsmith.merging.findings import Findings
 from weightsmith.weights.checkpoint import Checkpoint
 from weightsmith.weights.formats.side_files import Json
+from weightsmith.weights.roles import (
+    is_head_weight,
+    is_token_embedding,
+    is_token_head,
+    token_embedding,
+)
 from weightsmith.weights.structure import View
 from weightsmith.weights.tensor import LazyTensor
 
 TIED = "tie_word_embeddings"
-
-
-def _embedding(tensors: dict[str, LazyTensor]) -> str | None:
-    names = list(filter(is_token_embedding, tensors))
-    return min(names, key=lambda name: (not name.endswith("shared.weight"), name), default=None)
-
-
-def _is_head_weight(name: str) -> bool:
-    return name.endswith(".weight") and is_token_head(name)
 
 
 def share_ties(
@@ -32,12 +28,12 @@ def share_ties(
 ) -> None:
     """Give every model each name that any has for a tied tensor, and tie stored copies."""
     names = dict.fromkeys(name for model in models for name in model.tensors)
-    twins = [name for name in names if _is_head_weight(name) or is_token_embedding(name)]
+    twins = [name for name in names if is_head_weight(name) or is_token_embedding(name)]
     aliases = {a: b for model in models for a, b in Checkpoint(model.tensors).ties.items()}
     for model in models:
-        tensors, embedding = model.tensors, _embedding(model.tensors)
+        tensors, embedding = model.tensors, token_embedding(model.tensors)
         for name in twins if embedding and model.config else ():
-            is_head = _is_head_weight(name)
+            is_head = is_head_weight(name)
             if embedding is None or name == embedding or (is_head and model.setting(TIED) is False):
                 continue
             if name in tensors:
@@ -46,9 +42,7 @@ def share_ties(
             elif model in headed if is_head else embedding.endswith("shared.weight"):
                 tensors[name] = tensors[embedding]
         for alias, name in aliases.items():
-            untied = _is_head_weight(alias) and (
-                model.setting(TIED) is False or model not in headed
-            )
+            untied = is_head_weight(alias) and (model.setting(TIED) is False or model not in headed)
             if name in tensors and not untied:
                 tensors.setdefault(alias, tensors[name])
             elif alias in tensors:
@@ -58,16 +52,44 @@ def share_ties(
                 tensors.setdefault(name, tensors[name.replace(".decoder.", ".")])
 
 
-def settle_ties(tensors: dict[str, LazyTensor], config: Json, findings: Findings) -> None:
+def _keep_shared(
+    tensors: dict[str, LazyTensor], shared: str, models: Sequence[Model], findings: Findings
+) -> None:
+    """An encoder-decoder has one embedding, whatever settings its further names would get."""
+    for name, tensor in tensors.items():
+        inputs = [model.tensors for model in models if name in model.tensors]
+        if (
+            tensor is not tensors[shared]
+            and inputs
+            and all(x[name] is x.get(shared) for x in inputs)
+        ):
+            tensors[name] = tensors[shared]
+            findings.note(f"Tensors that every model ties to {shared} follow its settings.", name)
+
+
+def settle_ties(
+    tensors: dict[str, LazyTensor], config: Json, models: Sequence[Model], findings: Findings
+) -> None:
     """A loader ties what the config says, so that must agree with what is written."""
-    embedding = _embedding(tensors)
-    heads = [name for name in tensors if _is_head_weight(name)]
+    embedding = token_embedding(tensors)
+    if embedding and config.get("is_encoder_decoder"):
+        _keep_shared(tensors, embedding, models, findings)
+    heads = [name for name in tensors if is_head_weight(name)]
     sections = [part for part in (config, section(config, "text_config")) if part]
     if embedding is None or not heads or not sections:
         return
     said = next((part[TIED] for part in sections if TIED in part), None)
     if said is not False and all(tensors[name] is tensors[embedding] for name in heads):
         return
+    if (
+        said is not False
+        and config.get("model_type") == "t5"
+        and config.get("scale_decoder_outputs", True)
+    ):
+        findings.fault(
+            "T5 scales its outputs only if its head is tied, so tied and untied heads cannot be "
+            "merged. Use models that agree in this."
+        )
     if said:
         findings.note(
             f"The merged {heads[0]} differs from {embedding}, so both are written and the config "

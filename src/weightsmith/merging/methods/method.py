@@ -6,11 +6,13 @@ from abc import abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum
+from functools import cached_property
 from typing import Annotated, Any, ClassVar, TypeVar
+from weakref import WeakKeyDictionary
 
 from weightsmith.config.spec import Spec
-from weightsmith.weights.engine import Once, remembered
-from weightsmith.weights.tensor import LazyTensor
+from weightsmith.weights.engine import Engine, Once, current_engine, remembered
+from weightsmith.weights.tensor import LazyTensor, ancestry
 
 Value = TypeVar("Value")
 
@@ -30,12 +32,19 @@ class WholeModel:
     def __init__(self) -> None:
         self.members: list[tuple[Method, Inputs]] = []
         self._statistics: dict[Hashable, Once[Any]] = {}
+        self._by_run: WeakKeyDictionary[Engine, dict[Hashable, Once[Any]]] = WeakKeyDictionary()
 
     def statistic(self, compute: Callable[[Sequence[tuple[Method, Inputs]]], Value]) -> Value:
-        once: Once[Value] = self._statistics.setdefault(
-            compute, Once(lambda: compute(self.members))
-        )
+        once: Once[Value] = Once(lambda: compute(self.members))
+        # Live tensors may change between runs, so their statistics last for only one.
+        known = self._by_run.setdefault(current_engine(), {}) if self._is_live else self._statistics
+        once = known.setdefault(compute, once)
         return once.get()
+
+    @cached_property
+    def _is_live(self) -> bool:
+        tensors = [x for _, inputs in self.members for x in inputs.with_base]
+        return any(x.is_live for x in ancestry(tensors))
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from weightsmith.weights.dtypes import DType, promote
-from weightsmith.weights.selection import Cut, find_cuts
+from weightsmith.weights.selection import Cut, find_cuts, find_joint_cuts
 from weightsmith.weights.statistics import absolute_sums
-from weightsmith.weights.steps import Tensors, rounded
-from weightsmith.weights.structure import Concatenated
+from weightsmith.weights.steps import Tensors
 
 
 def _kept(density: float, size: int) -> int:
@@ -37,10 +35,7 @@ def keep_band(deltas: Tensors, densities: Sequence[float], gammas: Sequence[floa
 
 def joint_cuts(deltas: Tensors, density: float) -> list[Cut]:
     """The cuts that keep a share of the largest elements, as if the tensors were one."""
-    real = promote([DType.float32, *(delta.dtype for delta in deltas)])
-    whole = Concatenated([rounded(delta, real) for delta in deltas])
-    (cut,) = find_cuts([whole], [_kept(density, whole.size)])
-    return [cut.from_position(start) for start in whole.starts[:-1]]
+    return find_joint_cuts(deltas, _kept(density, sum(delta.size for delta in deltas)))
 
 
 def restore_l1_norms(pruned: Tensors, deltas: Tensors) -> Tensors:

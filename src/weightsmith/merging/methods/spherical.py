@@ -70,7 +70,7 @@ class NuSlerp(Method):
         if self.nuslerp_flatten or x.ndim < 2:
             return inputs.from_base(weighted_sum(ends, weights(gram(ends))))
         if self.nuslerp_row_wise:
-            first, second = (per_column(each, x) for each in weights(column_grams(ends)).T)
+            first, second = (per_column(each, x) for each in column_grams(ends, weights).T)
         else:
             first, second = (per_row(each, x) for each in row_grams(ends, weights).T)
         return inputs.from_base(first * x + second * y)

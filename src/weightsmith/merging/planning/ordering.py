@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from graphlib import CycleError, TopologicalSorter
 
 from weightsmith.errors import InputError
+from weightsmith.merging.cast import references
 from weightsmith.merging.findings import Findings
 from weightsmith.merging.methods import METHODS
-from weightsmith.merging.planning.cast import references
 from weightsmith.merging.recipe.reading import Stage
 
 _READS_PER_WRITE = 3  # what writing a tensor costs, in reads of it

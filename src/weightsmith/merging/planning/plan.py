@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from weightsmith.config.documents import Document
+from weightsmith.merging.cast import Cast
 from weightsmith.merging.findings import Findings
 from weightsmith.merging.kinship import check_kinship
-from weightsmith.merging.planning.cast import Cast
 from weightsmith.merging.planning.ordering import in_order, worth_writing
 from weightsmith.merging.planning.stage import StagePlan, plan_stage
 from weightsmith.merging.recipe.reading import read_stages
 from weightsmith.merging.record import record_files
 from weightsmith.weights.checkpoint import Checkpoint
 from weightsmith.weights.comparing import equal, look_equal
+from weightsmith.weights.engine import configured
 from weightsmith.weights.loading import Loader
+from weightsmith.weights.locations import Location
 from weightsmith.weights.spilling import spilled
+from weightsmith.weights.tensor import LazyTensor
 
 
 @dataclass(frozen=True)
@@ -38,26 +41,56 @@ def plan_merge(
 
     `overrides` are top-level keys for every stage. A dry run reads only small samples of weights.
     """
-    findings = Findings(strict)
     for document in documents:
         if isinstance(document.data, dict):
-            document.data.update(overrides or {})
+            document.data = _overridden(document.data, overrides or {})
     loader = Loader(documents[0].folder)
-    plans: list[StagePlan] = []
-    stages = in_order(read_stages(documents, findings), findings)
-    written, compare = worth_writing(stages), look_equal if dry_run else equal
-    for stage in stages:
-        cast = Cast(stage, loader, findings)
-        plan = plan_stage(stage, cast, compare, findings)
-        if stage.recipe.name in written:
-            plan = replace(plan, checkpoint=spilled(plan.checkpoint))
-        plans.append(plan)
-        if findings.failed:
-            break
-        check_kinship(cast.merged, cast.base, compare, findings)
-        if stage.recipe.name:
-            loader.named[stage.recipe.name] = plan.checkpoint
+    assumed: list[tuple[LazyTensor, LazyTensor]] = []
+
+    def assume_equal(x: LazyTensor, y: LazyTensor) -> bool:
+        if same := look_equal(x, y):
+            assumed.append((x, y))
+        return same
+
+    # Samples come first, so that a fault never waits for whole tensors to be read or fetched.
+    plans = _plan_stages(documents, loader, assume_equal, findings := Findings(strict))
+    if not findings.failed and not dry_run and not all(equal(x, y) for x, y in assumed):
+        plans = _plan_stages(documents, loader, equal, findings := Findings(strict))
+    for plan in [] if findings.failed else plans:
+        with configured(check_finite=False):  # the merge itself will name the tensor
+            same = look_equal if dry_run else equal
+            check_kinship(plan.cast.merged, plan.cast.base, same, findings)
     findings.report()
     result = plans[-1].checkpoint
     files = {Path(document.label).absolute() for document in documents if document.folder}
-    return Plan(plans, replace(result, record=record_files(plans), inputs=result.inputs | files))
+    inputs = result.inputs | files
+    return Plan(plans, replace(result, locations=(), record=record_files(plans), inputs=inputs))
+
+
+def _overridden(data: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    result = {**data, **overrides}
+    if all(isinstance(each.get("parameters"), Mapping) for each in (data, overrides)):
+        result["parameters"] = {**data["parameters"], **overrides["parameters"]}
+    return result
+
+
+def _plan_stages(
+    documents: list[Document],
+    loader: Loader,
+    compare: Callable[[LazyTensor, LazyTensor], bool],
+    findings: Findings,
+) -> list[StagePlan]:
+    stages = in_order(read_stages(documents, findings), findings)
+    written = worth_writing(stages)
+    plans: list[StagePlan] = []
+    loader.named.clear()
+    for stage in stages:
+        cast = Cast(stage, loader, findings)
+        # After a faulty stage, the later ones can only be checked for models that do not load.
+        if not plans or not findings.failed:
+            plans.append(plan_stage(stage, cast, compare, findings))
+        if name := stage.recipe.name:
+            result = replace(plans[-1].checkpoint, locations=(Location(name),))
+            loader.named[name] = spilled(result) if name in written else result
+            plans[-1] = replace(plans[-1], checkpoint=loader.named[name])
+    return plans

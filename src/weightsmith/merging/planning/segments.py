@@ -8,18 +8,25 @@ from typing import NamedTuple
 
 from weightsmith.config.documents import Keys
 from weightsmith.errors import InputError, listing
+from weightsmith.merging.architecture.fitting import Origins
 from weightsmith.merging.architecture.layers import InLayer, Stack, in_layer
 from weightsmith.merging.architecture.model import Model
-from weightsmith.merging.architecture.restacking import Origins, belongs_to_first_layer
-from weightsmith.merging.architecture.roles import Role, is_derived, module_of, role_of
+from weightsmith.merging.architecture.modules import module_of
+from weightsmith.merging.cast import Cast
 from weightsmith.merging.findings import Findings
 from weightsmith.merging.methods import METHODS
 from weightsmith.merging.methods.method import Base
-from weightsmith.merging.planning.cast import Cast
 from weightsmith.merging.recipe import schema
 from weightsmith.merging.recipe.reading import Stage
 from weightsmith.merging.recipe.references import Reference
 from weightsmith.merging.recipe.settings import Parameters
+from weightsmith.weights.roles import (
+    Role,
+    belongs_to_first_layer,
+    is_derived,
+    is_vision,
+    role_of,
+)
 
 
 class Level(NamedTuple):
@@ -106,7 +113,7 @@ class Segmenter:
             stacks = {s.model: s.model.stacks[prefix] for s in sources if prefix in s.model.stacks}
             if self._cast.donor.config and prefix in self._cast.donor.stacks:
                 stacks = {self._cast.donor: self._cast.donor.stacks[prefix], **stacks}
-            if len({stack.depth for stack in stacks.values()}) > 1 and not self._recipe.tensors:
+            if self._uneven(names, prefix, {stack.depth for stack in stacks.values()}):
                 found = ", ".join(f"{stack.depth} in {m.name}" for m, stack in stacks.items())
                 raise InputError(
                     f"{self._where(*levels[0].keys, 'models')}: The models have different numbers "
@@ -115,9 +122,20 @@ class Segmenter:
             depths[prefix] = next((stack.depth for stack in stacks.values()), 0)
         for name in names:
             place, position = in_layer(name), 0.0
-            if place and place.number < depths[place.stack] and role_of(name) is not Role.HEAD:
+            if place and place.number < depths[place.stack]:
                 position = _position(place.number, depths[place.stack])
-            self._add(name, segment, dict.fromkeys(segment.sources, name), position)
+            self._add_unmoved([name], segment, position)
+
+    def _uneven(self, names: list[str], prefix: str, depths: set[int]) -> bool:
+        """Whether some models have layers that others lack, and that no rule decides on."""
+        return len(depths) > 1 and not all(
+            self._is_ruled(name)
+            for name in names
+            if (place := in_layer(name)) and place.stack == prefix and place.number >= min(depths)
+        )
+
+    def _is_ruled(self, name: str) -> bool:
+        return any(rule.matches(name) for rule in self._recipe.tensors)
 
     def _stack_slices(self, part: schema.Module, names: list[str], levels: list[Level]) -> None:
         stack = self._main_stack(names, (*levels[0].keys, "slices"))
@@ -133,7 +151,7 @@ class Segmenter:
         rests = dict.fromkeys(place.rest for place in inside.values())
         outside = [name for name in names if name not in inside]
         ends = {name: self._end(name, segments) for name in outside}
-        self._add_outside((name for name in outside if ends[name] == 0), segments[0])
+        self._add_unmoved((name for name in outside if ends[name] == 0), segments[0])
         origins: list[tuple[Model, int]] = []
         for segment in segments:
             lead = next(
@@ -144,7 +162,7 @@ class Segmenter:
                 self._add_layer(stack, len(origins), rests, segment, step, position)
                 origins.append((lead.model, number))
         self._add_beyond(stack, inside.values(), len(origins), segments[-1])
-        self._add_outside((name for name in outside if ends[name] != 0), segments[-1])
+        self._add_unmoved((name for name in outside if ends[name] != 0), segments[-1])
         self._result.restacked.append((stack, origins))
 
     def _add_layer(
@@ -176,11 +194,11 @@ class Segmenter:
                 inputs = {s: stack.name(own + extra, place.rest) for s, own in depths.items()}
                 self._add(stack.name(depth + extra, place.rest), last, inputs, 0)
 
-    def _add_outside(self, names: Iterable[str], segment: Segment) -> None:
+    def _add_unmoved(self, names: Iterable[str], segment: Segment, position: float = 0) -> None:
         for name in names:
             if any(name in source.model.tensors for source in segment.sources):
-                self._add(name, segment, dict.fromkeys(segment.sources, name), 0)
-            else:
+                self._add(name, segment, dict.fromkeys(segment.sources, name), position)
+            elif name in self._cast.donor.tensors:
                 self._result.tasks.append(Task(name, None, {}))
 
     def _add(self, name: str, segment: Segment, inputs: dict[Source, str], position: float) -> None:
@@ -191,8 +209,8 @@ class Segmenter:
         """Whether a tensor outside the layers goes with the first slice, 0, or the last, -1."""
         role = role_of(name, self._recipe.roles)
         alike = _inputs(segments[0]) == _inputs(segments[-1])
-        ruled = any(rule.matches(name) for rule in self._recipe.tensors)
-        if role is None and not alike and not is_derived(name) and not ruled:
+        tensor = next(model.tensors[name] for model in self._cast.merged if name in model.tensors)
+        if role is None and not alike and not is_derived(name, tensor) and not self._is_ruled(name):
             self._findings.fault(
                 f"{self._where('slices')}: The first and last slices differ, and it is unclear if "
                 "these tensors come before or after the layers. Say so with `roles: {PART_OF_NAME: "
@@ -203,12 +221,11 @@ class Segmenter:
 
     def _main_stack(self, names: list[str], keys: Keys) -> Stack:
         known = self._cast.donor.stacks
-        prefixes = {
-            p.stack for name in names if (p := in_layer(name)) and role_of(name) != Role.HEAD
-        }
-        stacks = [stack for prefix, stack in known.items() if prefix in prefixes]
-        counted = [stack for stack in stacks if stack.counts] or stacks
-        deepest = [s for s in counted if s.depth > 1] or counted
+        prefixes = {place.stack for place in map(in_layer, names) if place}
+        deepest = [stack for prefix, stack in known.items() if prefix in prefixes and stack.depth]
+        if len({is_vision(stack.prefix) for stack in deepest}) == 1:
+            counted = [stack for stack in deepest if stack.counts] or deepest
+            deepest = [stack for stack in counted if stack.depth > 1] or counted
         if len(deepest) != 1:
             found = f"several ({listing(s.prefix + '*' for s in deepest)})" if deepest else "none"
             advice = "Put the slices under `modules`." if deepest else "Use `models` instead."

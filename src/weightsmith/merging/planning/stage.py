@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from weightsmith.errors import counted
 from weightsmith.merging.architecture.configs import check_configs
+from weightsmith.merging.architecture.experts import match_expert_layouts
+from weightsmith.merging.architecture.fitting import check_fit
 from weightsmith.merging.architecture.heads import Heads
 from weightsmith.merging.architecture.model import Model, align_names
 from weightsmith.merging.architecture.restacking import restack
 from weightsmith.merging.architecture.ties import settle_ties, share_ties
+from weightsmith.merging.cast import Cast
 from weightsmith.merging.findings import Findings
-from weightsmith.merging.planning.cast import Cast
 from weightsmith.merging.planning.parameters import Resolver
 from weightsmith.merging.planning.segments import Segmenter
 from weightsmith.merging.planning.tensors import Outcome, TensorMaker
@@ -22,6 +24,7 @@ from weightsmith.merging.recipe.references import Reference
 from weightsmith.merging.vocabulary.alignment import Alignment
 from weightsmith.weights.checkpoint import Checkpoint
 from weightsmith.weights.formats.side_files import Json
+from weightsmith.weights.roles import role_of
 from weightsmith.weights.tensor import LazyTensor
 
 
@@ -61,8 +64,12 @@ def plan_stage(
         names = {name for outcome in merged for _, name in [(None, outcome.name), *outcome.inputs]}
         resolver.report_unused({task.segment for task in work.tasks if task.segment}, names)
         maker.report_unused()
+        _report_idle_roles(stage, tensors, findings)
+        if config:
+            restacked = [stack.prefix for stack, _ in work.restacked]
+            check_fit(tensors, giver if giver.config else donor, restacked, findings)
         files = vocabulary.finish(tensors, config)
-        settle_ties(tensors, config, findings)
+        settle_ties(tensors, config, cast.merged, findings)
         if not tensors:
             findings.fault(f"{stage.document.where()}: The result would hold no tensors.")
 
@@ -93,10 +100,18 @@ def _fit_together(stage: Stage, cast: Cast, config: Json, findings: Findings) ->
         with findings.collecting(stage.document.where("merge_method")):
             giver = heads.giver(cast.donor, cast.base)
     align_names(cast.everyone, giver, findings)
+    match_expert_layouts(cast.everyone, giver, findings)
     cast.headed = heads.keep_only(giver, named is not None, findings)
     if config:
         heads.describe_in(config, giver, cast.donor, named is not None)
     return giver
+
+
+def _report_idle_roles(stage: Stage, names: Iterable[str], findings: Findings) -> None:
+    for part, role in stage.recipe.roles.items():
+        if not any(part in name and role_of(name, {part: role}) for name in names):
+            where = stage.document.where("roles", part)
+            findings.doubt(f"{where}: `{part}` is in the name of no tensor outside the layers.")
 
 
 def _have_names_in_common(cast: Cast, giver: Model, findings: Findings) -> bool:

@@ -7,14 +7,13 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from weightsmith.errors import warn
+from weightsmith.errors import InputError
 from weightsmith.merging.architecture.layers import in_layer
 from weightsmith.merging.architecture.model import Model
-from weightsmith.merging.architecture.roles import Role, is_derived, is_token_head, role_of
+from weightsmith.merging.cast import Cast
 from weightsmith.merging.findings import Findings
 from weightsmith.merging.methods import METHODS
 from weightsmith.merging.methods.method import Inputs, Method, WholeModel
-from weightsmith.merging.planning.cast import Cast
 from weightsmith.merging.planning.parameters import Resolver
 from weightsmith.merging.planning.segments import Segment, Source, Task
 from weightsmith.merging.recipe.reading import Stage
@@ -22,6 +21,7 @@ from weightsmith.merging.recipe.references import Reference
 from weightsmith.weights.dtypes import DType, promote
 from weightsmith.weights.expressions import Deferred
 from weightsmith.weights.naming import core_name
+from weightsmith.weights.roles import Role, is_derived, is_token_head, role_of
 from weightsmith.weights.statistics import count_nonzero
 from weightsmith.weights.steps import clamp, mean, rounded
 from weightsmith.weights.structure import View
@@ -75,7 +75,8 @@ class TensorMaker:
         present = {s: s.model.tensors[name] for s, name in names.items() if name in s.model.tensors}
         lead = segment.base if segment.base in present else next(iter(present))
         assert lead is not None
-        if is_derived(task.name) and len(present) < len(names):
+        derived = is_derived(task.name, present[lead])
+        if derived and len(present) < len(names):
             if not any(source.model is self._cast.donor for source in present):
                 self._findings.note(
                     "Buffers that the model computes itself are left out.", task.name
@@ -84,7 +85,7 @@ class TensorMaker:
             return self._copy(task, lead.model, names[lead], "the model computes it")
         if not self._fit(task.name, lead, present):
             return Outcome(task.name, None)
-        if not present[lead].dtype.is_float or not present[lead].size or is_derived(task.name):
+        if not present[lead].dtype.is_float or not present[lead].size or derived:
             return self._copy_constant(task, lead, present)
         return self._merge(task, segment, lead, present)
 
@@ -108,13 +109,6 @@ class TensorMaker:
         if name not in model.tensors:
             self._findings.doubt(f"{where}: {model.name} lacks these, so they are dropped.", name)
             return Outcome(task.name, None, f"dropped by a rule, as {model.name} lacks it")
-        expected = self._cast.donor.tensors.get(name, model.tensors[name]).shape
-        if self._cast.donor.config and expected != model.tensors[name].shape:
-            self._findings.fault(
-                f"{where}: The shapes in {model.name} do not fit the config of "
-                f"{self._cast.donor.name}. To take another head, use `head_from`.",
-                f"{name} is {list(model.tensors[name].shape)}, not {list(expected)}",
-            )
         return self._copy(task, model, name, "by a rule")
 
     def _fit(self, name: str, lead: Source, present: dict[Source, LazyTensor]) -> bool:
@@ -239,8 +233,8 @@ class TensorMaker:
 def _compute(method: Method, inputs: Inputs, dtype: DType) -> LazyTensor:
     result = rounded(method.merge(inputs), dtype)
     if inputs.name.endswith("running_var") and count_nonzero(clamp(result, -math.inf, 0)):
-        warn(
-            f"{inputs.name} is a variance, but is negative after merging, so the model will give "
-            "NaNs. Add `tensors: [{filter: running_, use: base}]`, or use smaller weights."
+        raise InputError(
+            "It is a variance, but is negative after merging, so the model would give NaNs. Add "
+            "`tensors: [{filter: running_, use: base}]`, or use smaller weights."
         )
     return result

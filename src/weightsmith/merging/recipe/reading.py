@@ -95,6 +95,7 @@ def parts(part: object, keys: Keys = ()) -> Iterator[tuple[Part, Keys]]:
 def _check_keys(stage: Stage, findings: Findings) -> None:
     recipe, document = stage.recipe, stage.document
     method = METHODS[recipe.merge_method]
+    known = method.key_names()
 
     def ignored(keys: Keys, reason: str) -> None:
         findings.doubt(
@@ -119,20 +120,19 @@ def _check_keys(stage: Stage, findings: Findings) -> None:
             )
     for part, keys in parts(recipe):
         for key in part.model_extra or {}:
-            if key in method.key_names():
+            hint = suggestion(key, [*part.key_names(), *known])
+            if key in known:
                 ignored((*keys, key), "It belongs under `parameters`.")
-            elif keys or (key,) not in document.anchored:  # a made-up key may just hold anchors
-                hint = suggestion(key, [*part.key_names(), *method.key_names()])
+            elif hint or keys or (key,) not in document.anchored:  # it may just hold anchors
                 ignored((*keys, key), home(key) or f"There is no such key here.{hint}")
-        for key in getattr(part, "parameters", ()):
-            if key not in method.key_names():
-                hint = (
-                    suggestion(key, method.key_names())
-                    or f" It has: {', '.join(method.key_names())}."
-                )
-                reason = (
-                    f"{recipe.merge_method} has no such parameter.{hint * bool(method.key_names())}"
-                )
+        for key, setting in getattr(part, "parameters", {}).items():
+            for number, entry in enumerate(setting.entries):
+                for stray in entry.strays:
+                    place = (*keys, "parameters", key, number, stray)
+                    ignored(place, "An entry has only `filter` and `value`.")
+            if key not in known:
+                hint = suggestion(key, known) or f" It has: {', '.join(known) or 'none'}."
+                reason = f"{recipe.merge_method} has no such parameter.{hint}"
                 ignored((*keys, "parameters", key), home(key) or reason)
             elif isinstance(part, ModelEntry) and not method.is_per_model(key):
                 reason = "All models share it, so it belongs in the top-level `parameters`."

@@ -18,6 +18,7 @@ Scalar = bool | float | str
 class Entry:
     filter: str | None  # a substring of the names that it is for
     values: tuple[Scalar, ...]  # more than one make a gradient
+    strays: tuple[str, ...] = ()  # keys that mean nothing
 
     def matches(self, name: str) -> bool:
         return self.filter is None or self.filter in name
@@ -59,7 +60,8 @@ def _entry(item: Any) -> Entry:
     if not isinstance(text, str | None):
         raise InputError(f"A filter is a piece of a tensor's name. Put {text!r:.40} in quotes.")
     values = list(value) if isinstance(value, list | tuple) else [value]
-    return Entry(None if text == "*" else text, _gradient(values))
+    strays = tuple(str(key) for key in item if key not in ("filter", "value"))
+    return Entry(None if text == "*" else text, _gradient(values), strays)
 
 
 def _gradient(values: list[Any]) -> tuple[Scalar, ...]:

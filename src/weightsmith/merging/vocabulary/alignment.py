@@ -7,22 +7,26 @@ from typing import TYPE_CHECKING
 
 from weightsmith.errors import InputError, listing
 from weightsmith.merging.architecture.model import Model
+from weightsmith.merging.cast import Cast
 from weightsmith.merging.findings import Findings
-from weightsmith.merging.planning.cast import Cast
 from weightsmith.merging.recipe.reading import Stage
 from weightsmith.merging.recipe.references import Reference
 from weightsmith.merging.recipe.schema import Tokenizer
 from weightsmith.merging.vocabulary import templates
 from weightsmith.merging.vocabulary.files import (
     GENERATION,
-    belongs_to_tokenizer,
     ids_needed,
     json_in,
 )
 from weightsmith.merging.vocabulary.indexed import indexed_names, length
 from weightsmith.merging.vocabulary.inputs import Tokenizers, has_tokenizer
 from weightsmith.weights.files import File
-from weightsmith.weights.formats.side_files import Json, SideFiles, write_json
+from weightsmith.weights.formats.side_files import (
+    Json,
+    SideFiles,
+    belongs_to_tokenizer,
+    write_json,
+)
 from weightsmith.weights.tensor import LazyTensor
 
 if TYPE_CHECKING:

@@ -8,8 +8,8 @@ import numpy as np
 
 from weightsmith.errors import InputError, counted
 from weightsmith.merging.architecture.model import Model
+from weightsmith.merging.cast import Cast
 from weightsmith.merging.findings import Findings
-from weightsmith.merging.planning.cast import Cast
 from weightsmith.merging.recipe.reading import Stage
 from weightsmith.merging.recipe.schema import Tokenizer, TokenSource
 from weightsmith.merging.vocabulary.inputs import Tokenizers, has_tokenizer

@@ -6,7 +6,6 @@ import re
 
 from weightsmith.weights.files import File
 from weightsmith.weights.formats.side_files import (
-    CHAT_TEMPLATE_FILES,
     TOKENIZER_FILES,
     Json,
     SideFiles,
@@ -19,10 +18,6 @@ ADDED = "added_tokens.json"
 GENERATION = "generation_config.json"
 _WITHOUT_VOCABULARY = (SETTINGS, ADDED, "special_tokens_map.json", "normalizer.json")
 _CHUNK = 1 << 20
-
-
-def belongs_to_tokenizer(name: str) -> bool:
-    return bool(TOKENIZER_FILES.fullmatch(name) or CHAT_TEMPLATE_FILES.fullmatch(name))
 
 
 def vocabulary_files(files: SideFiles) -> list[str]:

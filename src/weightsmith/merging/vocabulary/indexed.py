@@ -7,15 +7,15 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from weightsmith.merging.architecture.layers import in_layer
 from weightsmith.merging.architecture.model import Model
-from weightsmith.merging.architecture.roles import (
+from weightsmith.merging.findings import Findings
+from weightsmith.weights.formats.side_files import Json
+from weightsmith.weights.roles import (
     Role,
     is_token_embedding,
     is_token_head,
     is_vision,
     role_of,
 )
-from weightsmith.merging.findings import Findings
-from weightsmith.weights.formats.side_files import Json
 from weightsmith.weights.tensor import LazyTensor
 
 _NOT_BY_TOKEN = re.compile(r"position|pos_emb|wpe|token_type|transform\.|norm|rotary", re.I)

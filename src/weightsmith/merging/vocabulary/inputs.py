@@ -9,7 +9,7 @@ from weightsmith.merging.vocabulary.files import same_tokens, vocabulary_files
 from weightsmith.merging.vocabulary.indexed import row_count
 
 if TYPE_CHECKING:
-    from weightsmith.merging.planning.cast import Cast
+    from weightsmith.merging.cast import Cast
     from weightsmith.merging.recipe.schema import Recipe
     from weightsmith.merging.vocabulary.tokens import Lexicon, Vocabulary
 

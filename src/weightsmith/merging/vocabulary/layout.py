@@ -9,10 +9,10 @@ import numpy as np
 
 from weightsmith.errors import InputError
 from weightsmith.merging.architecture.model import Model
-from weightsmith.merging.architecture.roles import is_token_embedding, is_token_head
 from weightsmith.merging.vocabulary.indexed import length
 from weightsmith.merging.vocabulary.rows import Part, assembled, lengthened, taken, width, zeros
 from weightsmith.weights.dtypes import Array
+from weightsmith.weights.roles import is_token_embedding, is_token_head
 from weightsmith.weights.steps import mean
 from weightsmith.weights.tensor import LazyTensor
 

@@ -73,7 +73,7 @@ def _mean_rows(x: LazyTensor, count: int) -> LazyTensor:
     dtype, shape = promote([x.dtype, DType.float32]), (count, width(x))
 
     def build() -> LazyTensor:
-        sums = column_grams([matrix, constant(1, matrix)])[:, 0, 1]
+        sums = column_grams([matrix, constant(1, matrix)], lambda grams: grams[:, 0, 1])
         row = (sums / length(x)).astype(dtype.storage)
         return ArrayTensor(np.broadcast_to(row, shape), dtype, "the mean row")
 

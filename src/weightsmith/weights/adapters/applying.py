@@ -10,15 +10,10 @@ from weightsmith.weights.adapters.adapter import ADAPTER_CONFIG, MERGE_IN_PEFT, 
 from weightsmith.weights.adapters.contents import Contents, sort_contents
 from weightsmith.weights.adapters.lora import adapted_bias, adapted_weight
 from weightsmith.weights.adapters.names import (
-    TOKEN_EMBEDDING,
-    TOKEN_HEAD,
     conv1d_weights,
     find_names,
-    token_embedding,
 )
 from weightsmith.weights.adapters.reshaping import (
-    ties_embeddings,
-    with_setting,
     with_task_head,
     with_vocabulary,
 )
@@ -26,6 +21,13 @@ from weightsmith.weights.checkpoint import Checkpoint
 from weightsmith.weights.comparing import equal
 from weightsmith.weights.dtypes import DType
 from weightsmith.weights.expressions import Deferred
+from weightsmith.weights.formats.side_files import with_setting
+from weightsmith.weights.roles import (
+    is_head_weight,
+    is_token_embedding,
+    ties_embeddings,
+    token_embedding,
+)
 from weightsmith.weights.tensor import LazyTensor
 
 Tensors = dict[str, LazyTensor]
@@ -71,7 +73,7 @@ def _adapted(
         name = found[f"{module}.weight"]
         with problems.collecting():
             _check_targeted(module, adapter)
-            conv1d = name in transposed or (flagged and not TOKEN_HEAD.fullmatch(name))
+            conv1d = name in transposed or (flagged and not is_head_weight(name))
             tensors[name] = adapted_weight(before[name], parts, adapter, module, conv1d)
             if "B.bias" in parts:
                 bias, scale = f"{name[:-6]}bias", adapter.scale(module)
@@ -90,16 +92,16 @@ def _with_implied_ties(base: Checkpoint, contents: Contents) -> Tensors:
     for name in contents.names:
         if name in found:
             continue
-        if tied and TOKEN_HEAD.fullmatch(name):
+        if tied and is_head_weight(name):
             inner = embedding.startswith("language_model.") and name.startswith("lm_head.")
             tensors["language_model." * inner + name] = base[embedding]
-        elif embedding.endswith("shared.weight") and TOKEN_EMBEDDING.fullmatch(name):
+        elif embedding.endswith("shared.weight") and is_token_embedding(name):
             tensors[name] = base[embedding]
         elif name.endswith(".decoder.bias") and (owner := name.replace(".decoder.", ".")) in base:
             tensors[name] = base[owner]
     architectures = str((base.config or {}).get("architectures"))
     predicts = any(kind in architectures for kind in ("LM", "ConditionalGeneration"))
-    if tied and predicts and not any(map(TOKEN_HEAD.fullmatch, tensors)):
+    if tied and predicts and not any(map(is_head_weight, tensors)):
         tensors[_head_name(base, embedding)] = base[embedding]
     return tensors
 
@@ -131,7 +133,7 @@ def _placed(contents: Contents, tensors: Tensors) -> dict[str, str]:
 
 def _check_targeted(module: str, adapter: Adapter) -> None:
     targets = adapter.listed("target_modules")
-    implied = adapter.settings.get("ensure_weight_tying") and TOKEN_HEAD.match(f"{module}.weight")
+    implied = adapter.settings.get("ensure_weight_tying") and is_head_weight(f"{module}.weight")
     if targets and not implied and not any(f".{module}".endswith(f".{t}") for t in targets):
         raise InputError(
             f"It has factors for {module}, which target_modules in {ADAPTER_CONFIG} leaves out, "
@@ -141,7 +143,7 @@ def _check_targeted(module: str, adapter: Adapter) -> None:
 
 def _replacement(name: str, old: LazyTensor, new: LazyTensor, dtype: DType | None) -> LazyTensor:
     matrix = name.removesuffix("bias") + "weight" if name.endswith(".bias") else name
-    per_token = TOKEN_EMBEDDING.fullmatch(matrix) or TOKEN_HEAD.fullmatch(matrix)
+    per_token = is_token_embedding(matrix) or is_head_weight(matrix)
     resized = (per_token or name.endswith("predictions.bias")) and new.ndim == old.ndim
     if new.shape != old.shape and not (resized and new.shape[1:] == old.shape[1:]):
         raise InputError(
@@ -182,7 +184,7 @@ def _tie_shared_factors(
         return
     scales = {found[f"{module}.weight"]: adapter.scale(module) for module in contents.factors}
     embedding = token_embedding(scales)
-    for name in filter(TOKEN_HEAD.fullmatch, before):
+    for name in filter(is_head_weight, before):
         tied = embedding is not None and before[name] is before[embedding]
         if embedding and tied and scales.get(name, scales[embedding]) == scales[embedding]:
             tensors[name] = tensors[embedding]

@@ -86,7 +86,7 @@ def _factors(parts: Parts, adapter: Adapter, module: str) -> tuple[LazyTensor, L
 
 def _with_lengths(weight: LazyTensor, magnitude: LazyTensor, by_column: bool) -> LazyTensor:
     if by_column:
-        squares = column_grams([weight])[:, 0, 0]
+        squares = column_grams([weight], lambda grams: grams[:, 0, 0])
     else:
         squares = row_grams([weight], lambda grams: grams[:, 0, 0], weight.size // magnitude.size)
     # A line of zeros has no direction, and stays zero.

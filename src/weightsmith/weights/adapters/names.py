@@ -9,13 +9,6 @@ from weightsmith.weights.formats.side_files import Json
 from weightsmith.weights.naming import core_name
 from weightsmith.weights.tensor import LazyTensor
 
-TOKEN_EMBEDDING = re.compile(
-    r"(.*\.)?(embed_tokens|word_embeddings|wte|embed_in|tok_embeddings|shared|tokens_embed"
-    r"|backbone\.embeddings?)\.weight"
-)
-TOKEN_HEAD = re.compile(
-    r"(.*\.)?(lm_head|(lm_head|predictions)\.decoder|embed_out|proj_out|vocab_projector)\.weight"
-)
 TASK_HEAD = re.compile(r"((pre_)?classifier|score|qa_outputs|classification_head|pooler)\..+")
 TASKS = {
     "SEQ_CLS": "ForSequenceClassification",
@@ -91,11 +84,6 @@ def _renamed(name: str, rules: list[tuple[str, str]]) -> str:
     for old, new in rules:
         name = re.sub(old, new, name)
     return name
-
-
-def token_embedding(names: Iterable[str]) -> str | None:
-    found = filter(TOKEN_EMBEDDING.fullmatch, names)
-    return min(found, key=lambda name: (not name.endswith("shared.weight"), name), default=None)
 
 
 def conv1d_weights(tensors: Mapping[str, LazyTensor]) -> set[str]:

@@ -12,10 +12,7 @@ from weightsmith.weights.adapters.contents import Contents
 from weightsmith.weights.adapters.names import (
     TASK_HEAD,
     TASKS,
-    TOKEN_EMBEDDING,
-    TOKEN_HEAD,
     find_names,
-    token_embedding,
 )
 from weightsmith.weights.checkpoint import Checkpoint
 from weightsmith.weights.formats.side_files import (
@@ -24,6 +21,12 @@ from weightsmith.weights.formats.side_files import (
     Json,
     SideFiles,
     read_json,
+    with_setting,
+)
+from weightsmith.weights.roles import (
+    is_head_weight,
+    is_token_embedding,
+    token_embedding,
 )
 from weightsmith.weights.tensor import LazyTensor
 
@@ -116,14 +119,14 @@ def with_vocabulary(
     if name is None or before is None:
         return model
     size, old = model[name].shape[0], base[before].shape[0]
-    for head in filter(TOKEN_HEAD.fullmatch, model):
+    for head in filter(is_head_weight, model):
         rows = model[head].shape[0]
         if rows != size and (size != old or head not in base or rows != base[head].shape[0]):
             raise InputError(
                 f"It leaves {size} rows in {name} but {rows} in {head}. Save the adapter with "
                 "save_embedding_layers=True, so that it holds both."
             )
-    if not any(map(TOKEN_EMBEDDING.fullmatch, contents.whole)):
+    if not any(map(is_token_embedding, contents.whole)):
         return model
     files = _with_tokenizer(model.files, adapter.stored.files)
     if size == old:
@@ -146,20 +149,3 @@ def _with_tokenizer(files: SideFiles, own: SideFiles) -> SideFiles:
     taken = {name for name in [*files, *own] if any(p.fullmatch(name) for p in patterns)}
     kept = {name: file for name, file in files.items() if name not in taken}
     return kept | {name: file for name, file in own.items() if name in taken}
-
-
-def with_setting(config: Json | None, key: str, value: object) -> Json | None:
-    """A copy with a language model's setting changed, wherever this config keeps it."""
-    if config is None:
-        return None
-    if not isinstance(text := config.get("text_config"), dict):
-        return {**config, key: value}
-    outer = {key: value} if key in config or key == "tie_word_embeddings" else {}
-    return {**config, **outer, "text_config": {**text, key: value}}
-
-
-def ties_embeddings(config: Json | None) -> bool:
-    """Whether a head that is not stored is the embedding, as it is unless the config says no."""
-    parts = [part for part in (config, (config or {}).get("text_config")) if isinstance(part, dict)]
-    said = [part["tie_word_embeddings"] for part in parts if "tie_word_embeddings" in part]
-    return bool(said[0] if said else parts)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -84,7 +85,8 @@ def _entry(name: str, entry: object) -> tuple[int, int, str, tuple[int, ...], DT
         raise ValueError(
             f"{name} is {code} {shape}, which is {needed:,} bytes, not {end - start:,}"
         )
-    return start, end, name, tuple(shape), _DTYPES[code]
+    # Models of one family have the same names, and may have a hundred thousand.
+    return start, end, sys.intern(name), tuple(shape), _DTYPES[code]
 
 
 def lay_out(

@@ -34,6 +34,20 @@ def content(file: File | bytes) -> bytes:
     return file if isinstance(file, bytes) else file.read()
 
 
+def belongs_to_tokenizer(name: str) -> bool:
+    return bool(TOKENIZER_FILES.fullmatch(name) or CHAT_TEMPLATE_FILES.fullmatch(name))
+
+
+def with_setting(config: Json | None, key: str, value: object) -> Json | None:
+    """A copy with a language model's setting changed, wherever this config keeps it."""
+    if config is None:
+        return None
+    if not isinstance(text := config.get("text_config"), dict):
+        return {**config, key: value}
+    outer = {key: value} if key in config or key == "tie_word_embeddings" else {}
+    return {**config, **outer, "text_config": {**text, key: value}}
+
+
 def refuse_lfs_pointer(file: File) -> None:
     if file.size < 1024 and file.read().startswith(_LFS_POINTER):
         raise InputError(

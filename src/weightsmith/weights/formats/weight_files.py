@@ -32,6 +32,10 @@ STANDARD_NAME = re.compile(
 )
 
 
+class NoWeightsError(InputError):
+    """The folder is readable, and may hold a tokenizer, but holds no model."""
+
+
 def read_weight_file(file: File) -> Tensors:
     """Read one file of any supported format, which is told by its first bytes."""
     refuse_lfs_pointer(file)
@@ -78,7 +82,9 @@ def read_weights(folder: Folder) -> Tensors:
     if any(name.lower().endswith(".gguf") for name in names):
         raise _gguf(folder.label)
     advice = _fetch_again(folder) if folder.revision else "Name the folder that holds them."
-    raise InputError(f"{folder.label} holds no weights (no {', '.join(_SUFFIXES)} file). {advice}")
+    raise NoWeightsError(
+        f"{folder.label} holds no weights (no {', '.join(_SUFFIXES)} file). {advice}"
+    )
 
 
 def _is_stale_index(folder: Folder, name: str) -> bool:

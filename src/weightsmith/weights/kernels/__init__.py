@@ -1,1 +1,1 @@
-"""Back ends. Each runs any `Program` on a block; none knows of files, threads or methods."""
+"""Back ends. Each runs any `Program` on a block; none knows of threads or methods."""

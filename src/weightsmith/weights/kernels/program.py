@@ -68,7 +68,7 @@ class Instruction(NamedTuple):
 
 
 # Runs the bound program on `count` elements from position `start`. Returns the index of the
-# instruction that loaded or stored a NaN or an infinity, or -1.
+# instruction that met a NaN or an infinity, or -1.
 Kernel = Callable[[int, int], int]
 
 

@@ -18,6 +18,8 @@ from weightsmith.weights.kernels.program import (
     Program,
 )
 
+_CHECKED = (Op.LOAD, Op.ROUND, Op.POWER, Op.STORE)
+
 
 class NumpyBackend:
     name = "numpy"
@@ -57,7 +59,7 @@ def _run(program: Program, memory: Memory, start: int, count: int) -> int:
                     else:
                         _reduce(program, step, xs, memory, at)
                         continue
-                checked = program.check_finite and step.op in (Op.LOAD, Op.ROUND, Op.STORE)
+                checked = program.check_finite and step.op in _CHECKED
                 if checked and not np.isfinite(result).all():
                     return index
     return -1
@@ -91,7 +93,7 @@ def _compute(program: Program, step: Instruction, xs: Sequence[Array], positions
             result = np.where(xs[0] < low, low, np.where(xs[0] > high, high, xs[0]))
         case Op.CHOOSE:
             size = np.abs(xs[0])
-            chosen = size > rounded[0]
+            chosen = ~(size <= rounded[0])  # a NaN is kept, so that it shows
             ties_left = int(np.clip(step.numbers[1] - positions.start, 0, len(positions)))
             chosen[:ties_left] |= size[:ties_left] == rounded[0]
             result = np.where(chosen, xs[1], xs[2])

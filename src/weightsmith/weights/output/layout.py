@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -10,10 +11,12 @@ from pathlib import Path
 
 from weightsmith.errors import InputError
 from weightsmith.weights.checkpoint import Checkpoint
+from weightsmith.weights.dtypes import RESULT_TYPES
 from weightsmith.weights.files import File, LocalFolder
 from weightsmith.weights.formats.safetensors import lay_out
 from weightsmith.weights.formats.side_files import (
     CONFIG,
+    Json,
     find_side_files,
     module_folders,
     read_config,
@@ -41,7 +44,7 @@ class Layout:
     def __init__(self, checkpoint: Checkpoint, shard_size: int) -> None:
         self.files: dict[str, File | bytes] = {**checkpoint.files, **checkpoint.record}
         self.places: dict[str, Place] = {}
-        if (config := checkpoint.truthful_config()) is not None:
+        if (config := _with_true_dtype(checkpoint)) is not None:
             self.files[CONFIG] = write_json(config)
         modules = module_folders(checkpoint.files)
         by_folder: dict[str, dict[str, LazyTensor]] = {"": {}}
@@ -78,6 +81,19 @@ class Layout:
             size = sum(tensor.nbytes for shard in shards for tensor in shard.values())
             index = {"metadata": {"total_size": size}, "weight_map": weight_map}
             self.files[stem + INDEX] = write_json(index)
+
+
+def _with_true_dtype(checkpoint: Checkpoint) -> Json | None:
+    """A copy of the config that names the type that the tensors have."""
+    config, dtype = copy.deepcopy(checkpoint.config), checkpoint.dtype
+    if config is None or dtype not in RESULT_TYPES:
+        return config
+    if "model_type" in config and "torch_dtype" not in config:
+        config.setdefault("dtype")
+    nested = [part for part in config.values() if isinstance(part, dict) and "model_type" in part]
+    for part in config, *nested:
+        part.update({key: str(dtype) for key in ("dtype", "torch_dtype") if key in part})
+    return config
 
 
 def _shards(tensors: Mapping[str, LazyTensor], limit: int) -> Iterator[dict[str, LazyTensor]]:

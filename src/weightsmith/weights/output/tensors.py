@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 
 from weightsmith.errors import InputError
+from weightsmith.weights.checkpoint import Checkpoint
 from weightsmith.weights.engine import running
+from weightsmith.weights.tensor import LazyTensor
 from weightsmith.weights.workers import Item, Result
 
 
@@ -20,3 +22,13 @@ def each_named(function: Callable[[str, Item], Result], items: Mapping[str, Item
 
     with running() as engine:
         return engine.each_tensor(call, list(items))
+
+
+def compute_all(
+    checkpoint: Checkpoint, compute: Callable[[LazyTensor], Result]
+) -> dict[str, Result]:
+    """Each name's value. Tied names share one."""
+    ties = checkpoint.ties
+    stored = {name: tensor for name, tensor in checkpoint.items() if name not in ties}
+    values = dict(zip(stored, each_named(lambda _, x: compute(x), stored), strict=True))
+    return {name: values[ties.get(name, name)] for name in checkpoint}

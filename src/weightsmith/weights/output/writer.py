@@ -68,6 +68,7 @@ def write_checkpoint(
             write_tensor(
                 place.tensor, Extent(handle, place.offset, place.tensor.dtype.itemsize), wrote
             )
+            handle.close()  # a network disk may report a failed write only now
 
         if progress:
             progress(0, layout.tensor_bytes)

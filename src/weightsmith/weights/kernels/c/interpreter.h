@@ -31,7 +31,7 @@ KERNEL int execute(const program *p, const instruction *step, int64_t start, int
         case WEIGHTED_SUM: weighted_sum(out, xs, rounded, n); break;
         case PRODUCT: EACH_VECTOR(i, n) AT(out, i) = AT(x, i) * AT(y, i); break;
         case QUOTIENT: EACH_VECTOR(i, n) AT(out, i) = AT(x, i) / AT(y, i); break;
-        case POWER: power(out, x, numbers[0], n); break;
+        case POWER: power(out, x, numbers[0], n); return finite_floats(out, n);
         case ABSOLUTE: EACH_VECTOR(i, n) AT(out, i) = magnitude(AT(x, i)); break;
         case CLAMP: clamp(out, x, rounded[0], rounded[1], n); break;
         case CHOOSE: choose(out, x, y, operand(xs, 2), rounded[0], numbers[1] - start, n); break;

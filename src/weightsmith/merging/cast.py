@@ -37,25 +37,18 @@ class Cast:
             if reference not in self._by_reference and reference not in failed:
                 failed.append(reference)
                 with findings.collecting(stage.document.where(*keys)):
-                    checkpoint = loader.load(reference.model, reference.lora)
+                    gives_tokenizer = keys in [("tokenizer_source",), ("tokenizer", "source")]
+                    load = loader.load_tokenizer if gives_tokenizer else loader.load
+                    checkpoint = load(reference.model, reference.lora)
                     model = models.setdefault(checkpoint, Model(checkpoint))
-                    if reference.override_architecture:
-                        model.config = {
-                            **model.config,
-                            "architectures": [reference.override_architecture],
-                        }
+                    if name := reference.override_architecture:
+                        model.config = {**model.config, "architectures": [name]}
                     self._by_reference[failed.pop()] = model
-        if not models:
+        if failed and not any(models):
             findings.report()
         # A stand-in for each model that did not load lets planning find the remaining faults.
-        self.stand_ins = [
-            Model(
-                replace(
-                    next(iter(models)), name=str(getattr(reference.model, "name", reference.model))
-                )
-            )
-            for reference in failed
-        ]
+        names = [str(getattr(reference.model, "name", reference.model)) for reference in failed]
+        self.stand_ins = [Model(replace(next(iter(models)), name=name)) for name in names]
         self._by_reference.update(zip(failed, self.stand_ins, strict=True))
         self.everyone = list(dict.fromkeys(self[reference] for reference, _, _ in mentions))
         self.merged = list(dict.fromkeys(self[ref] for ref, _, merged in mentions if merged))

@@ -1,0 +1,30 @@
+"""The modules of a recipe: the parts of a multimodal model or of an encoder-decoder."""
+
+from collections.abc import Collection
+
+from weightsmith.weights.naming import core_name
+from weightsmith.weights.roles import VISION_TOWERS, is_token_head, is_vision
+
+_PROJECTOR = {"multi_modal_projector", "mm_projector", "connector"}
+_CATCH_ALL = ("text_decoder", "shared", "default")
+
+
+def module_of(name: str, modules: Collection[str]) -> str | None:
+    """Which of a recipe's modules a tensor belongs to, if any."""
+    leading = set(core_name(name).split(".")[:2])
+    if is_vision(name):
+        leading = VISION_TOWERS
+    elif leading & _PROJECTOR:
+        leading = _PROJECTOR
+    elif "decoder" in modules and is_token_head(name):
+        leading = {"decoder"}
+    for module in modules:
+        if module in leading:
+            return module
+    # A tensor that has a module of its own is not swept up by one that stands for the rest.
+    taken = {
+        "text_decoder": VISION_TOWERS | _PROJECTOR | {"audio_tower"},
+        "shared": {"encoder", "decoder"},
+    }
+    rest = (m for m in _CATCH_ALL if m in modules and not leading & taken.get(m, set()))
+    return next(rest, None)
