@@ -115,6 +115,10 @@ def translate(sinks: Sequence[Sink], row: int) -> tuple[Program, list[LazyTensor
             values[id(tensor)] = inputs[0] if isinstance(tensor, Deferred) else len(steps) - 1
         return values[id(root)]
 
+    if all(sink.op is Op.DOT for sink in sinks):
+        for sink in sinks:  # first, so that the dots stand together and a back end may fuse them
+            for operand in sink.operands:
+                value_of(operand)
     for buffer, sink in enumerate(sinks):
         inputs = tuple(map(value_of, sink.operands))
         last = steps[-1]

@@ -2,13 +2,15 @@
 #include <immintrin.h>
 
 #define LANES 8
-#define TARGET __attribute__((target("avx2,f16c,popcnt")))
+#define TARGET __attribute__((target("avx2,fma,f16c,popcnt")))
 #define NAMED(name) name##_avx2
 #define WIDEN_HALVES(in) _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)(in)))
 #define WIDEN_BFLOATS(in)                                                                          \
     (floats)((words)_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i *)(in))) << 16)
 #define NARROW_TO_HALVES(out, x)                                                                   \
     _mm_storeu_si128((__m128i *)(out), _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT))
+#define WIDEN_FLOATS(in) _mm256_cvtps_pd(_mm_load_ps(in))
+#define MULTIPLY_ADD _mm256_fmadd_pd
 
 /* For each set of lanes, their numbers in order, one to a byte. */
 static unsigned long long lanes_in[256];

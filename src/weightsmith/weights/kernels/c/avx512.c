@@ -9,6 +9,8 @@
     (floats)((words)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i *)(in))) << 16)
 #define NARROW_TO_HALVES(out, x)                                                                   \
     _mm256_storeu_si256((__m256i *)(out), _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT))
+#define WIDEN_FLOATS(in) _mm512_cvtps_pd(_mm256_load_ps(in))
+#define MULTIPLY_ADD _mm512_fmadd_pd
 
 #define APPEND(end, mask, values)                                                                  \
     __mmask16 set = _mm512_movepi32_mask((__m512i)(mask));                                         \

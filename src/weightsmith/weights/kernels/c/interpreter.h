@@ -47,6 +47,11 @@ KERNEL int execute(const program *p, const instruction *step, int64_t start, int
     case STORE: return store(x, p->buffers[step->target], at - p->origins[step->target], n, numbers[0]);
     case SUM_ABSOLUTE: *totals += sum_absolute(x, n); break;
     case DOT: *totals += dot(x, y, n); break;
+    case GRAM:
+        if (xs.count == 2) gram(xs, 2, totals, n);
+        if (xs.count == 3) gram(xs, 3, totals, n);
+        if (xs.count == 4) gram(xs, 4, totals, n);
+        break;
     case ROW_DOT:
         for (int64_t i = 0; i < n; i += row) sums[(at + i) / row] = dot(x + i, y + i, row);
         break;

@@ -9,6 +9,7 @@
 enum op {
     LOAD, ROUND, CONSTANT, WEIGHTED_SUM, PRODUCT, QUOTIENT, POWER, ABSOLUTE, CLAMP, CHOOSE, DRAW,
     RANKED_DRAW, VOTE, STORE, SUM_ABSOLUTE, DOT, ROW_DOT, COLUMN_DOT, ROW_DIVERGENCE, TALLY,
+    GRAM, /* stands for the DOTs of every pair of its operands; see native.py */
 };
 enum format { F32, F16, BF16, F8_E4M3, F8_E5M2, F8_E8M0 };
 enum place { ABOVE, AT_HIGH, BETWEEN, AT_LOW, TOTALS_PER_BUFFER };

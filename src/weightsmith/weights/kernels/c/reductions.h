@@ -3,17 +3,22 @@
 /* Sums run in double precision over the same 32 strands on every processor, so that the result
    does not depend on the vector width. */
 #define STRANDS 32
+KERNEL void fold_strands(double *strands) {
+    for (int k = 0; k < 8; k++) strands[k] += strands[k + 8] + (strands[k + 16] + strands[k + 24]);
+}
+KERNEL double sum_strands(const double *strands) {
+    return ((strands[0] + strands[4]) + (strands[1] + strands[5])) +
+           ((strands[2] + strands[6]) + (strands[3] + strands[7]));
+}
 #define SUM(total, i, n, term)                                                                     \
     do {                                                                                           \
         double strands[STRANDS] = {0};                                                             \
         int64_t done = 0;                                                                          \
         for (; done + STRANDS <= (n); done += STRANDS)                                             \
             for (int64_t i = done; i < done + STRANDS; i++) strands[i - done] += (term);           \
-        for (int strand = 0; strand < 8; strand++)                                                 \
-            strands[strand] += strands[strand + 8] + (strands[strand + 16] + strands[strand + 24]); \
+        fold_strands(strands);                                                                     \
         for (int64_t i = done; i < (n); i++) strands[0] += (term);                                 \
-        (total) += ((strands[0] + strands[4]) + (strands[1] + strands[5])) +                       \
-                   ((strands[2] + strands[6]) + (strands[3] + strands[7]));                        \
+        (total) += sum_strands(strands);                                                           \
     } while (0)
 
 KERNEL double sum_absolute(const float *x, int64_t n) {
@@ -28,14 +33,44 @@ KERNEL double dot(const float *x, const float *y, int64_t n) {
     return total;
 }
 
+/* The very sums of `dot` for every pair, with each value widened once. A product of two floats is
+   exact as a double, so a fused multiply-add changes nothing. `count` must be a constant. */
+#define MOST_IN_GRAM 4
+#define PAIRS(count) ((count) * ((count) + 1) / 2)
+#define UNROLLED(k, count) _Pragma("GCC unroll 10") for (int k = 0; k < (count); k++)
+__attribute__((always_inline)) KERNEL void gram(operands xs, const int count, double *totals, int64_t n) {
+    const int64_t whole = n - n % STRANDS;
+    const float *x[MOST_IN_GRAM];
+    double strands[PAIRS(MOST_IN_GRAM)][STRANDS];
+    UNROLLED(k, count) x[k] = operand(xs, k);
+    for (int first = 0; first < STRANDS; first += LANES / 2) {
+        doubles sums[PAIRS(MOST_IN_GRAM)], wide[MOST_IN_GRAM];
+        UNROLLED(pair, PAIRS(count)) sums[pair] = (doubles){0};
+        for (int64_t i = first; i < whole; i += STRANDS) UNROLLED(a, count) {
+            wide[a] = WIDEN_FLOATS(x[a] + i);
+            UNROLLED(b, a + 1) sums[PAIRS(a) + b] = MULTIPLY_ADD(wide[a], wide[b], sums[PAIRS(a) + b]);
+        }
+        UNROLLED(pair, PAIRS(count)) *(doubles *)(strands[pair] + first) = sums[pair];
+    }
+    UNROLLED(a, count) UNROLLED(b, a + 1) {
+        double *own = strands[PAIRS(a) + b];
+        fold_strands(own);
+        for (int64_t i = whole; i < n; i++) own[0] += (double)x[a][i] * x[b][i];
+        totals[(PAIRS(a) + b) * TOTALS_PER_BUFFER] += sum_strands(own);
+    }
+}
+
 /* e^x for x <= 0, to about one unit in the last place. The C library's does not vectorise. */
 KERNEL double exponential(double x) {
     x = x < -700 ? -700 : x;
     double shifted = x * 0x1.71547652B82FEp0 + 0x1.8p52, twos = shifted - 0x1.8p52;
     double rest = x - twos * 0x1.62E42FEEp-1 - twos * 0x1.A39EF35793C76p-33;
-    static const double factorials[] = {1, 1, 2, 6, 24, 120, 720, 5040, 40320, 362880, 3628800, 39916800};
-    double series = 1 / 479001600.0, scale;
-    _Pragma("GCC unroll 12") for (int k = 11; k >= 0; k--) series = series * rest + 1 / factorials[k];
+    /* Taylor's series in three short chains, which the processor can work on side by side. */
+    double square = rest * rest, fourth = square * square, scale;
+    double low = (1 / 2.0 + rest * (1 / 6.0)) + square * (1 / 24.0 + rest * (1 / 120.0));
+    double middle = (1 / 720.0 + rest * (1 / 5040.0)) + square * (1 / 40320.0 + rest * (1 / 362880.0));
+    double high = (1 / 3628800.0 + rest * (1 / 39916800.0)) + square * (1 / 479001600.0);
+    double series = 1 + (rest + square * (low + fourth * (middle + fourth * high)));
     uint64_t bits;
     memcpy(&bits, &shifted, sizeof bits);
     bits = (bits + 1023) << 52;

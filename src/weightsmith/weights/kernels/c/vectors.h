@@ -4,6 +4,7 @@
 
 typedef float floats __attribute__((vector_size(4 * LANES), may_alias));
 typedef float loose_floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef double doubles __attribute__((vector_size(4 * LANES), aligned(8), may_alias));
 typedef int32_t ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t words __attribute__((vector_size(4 * LANES)));
 
