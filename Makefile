@@ -17,6 +17,7 @@ demo: .venv/installed
 
 docs: .venv/installed
 	$(BIN)/python docs/generate_methods.py > docs/methods.md
+	$(BIN)/weightsmith list --schema > src/weightsmith/training/config.schema.json
 
 format: .venv/installed
 	$(BIN)/ruff check --fix .

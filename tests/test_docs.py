@@ -1,6 +1,7 @@
 """Every example in the manual runs: `python` and `sh` blocks, and `yaml` blocks that are recipes.
 
-Blocks that install or benchmark are fenced as `shell`, and are not run here.
+A block whose first line names a file is saved as that. Those that install or benchmark are
+fenced as `shell`, and are not run here.
 """
 
 import os
@@ -14,15 +15,24 @@ import pytest
 
 import tiny
 import weightsmith as ws
+from weightsmith.data.settings import LoaderSettings
 from weightsmith.merging.recipe.schema import Recipe
+from weightsmith.models.keys import Lora
+from weightsmith.training.scheduling import SchedulerKeys
+from weightsmith.training.settings import Evaluating, Logging, Saving, Stop, TrainConfig
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+FILE_NAME = re.compile(r"# (\w+\.(yml|py))\n")
 
 
 def examples(page):
     blocks = re.findall(r"^```(python|sh|yaml)\n(.*?)^```", page.read_text(), re.M | re.S)
-    return [(kind, code) for kind, code in blocks if kind != "yaml" or "merge_method" in code]
+    return [
+        (kind, code)
+        for kind, code in blocks
+        if kind != "yaml" or "merge_method" in code or FILE_NAME.match(code)
+    ]
 
 
 @pytest.mark.filterwarnings("ignore::weightsmith.errors.WeightsmithNote")
@@ -47,6 +57,8 @@ def test_examples_run(page, tmp_path, monkeypatch):
         tiny.add_tokenizer(tiny.saved(model, tmp_path / "models" / name))
     namespace = {}
     for number, (kind, code) in enumerate(examples(page)):
+        if named := FILE_NAME.match(code):
+            Path(named[1]).write_text(code)
         if kind == "python":
             exec(compile(code, page.name, "exec"), namespace)
         elif kind == "sh":
@@ -54,7 +66,7 @@ def test_examples_run(page, tmp_path, monkeypatch):
                 ["bash", "-ec", code], capture_output=True, text=True, check=False
             )
             assert done.returncode == 0, done.stderr
-        else:
+        elif not named:
             Path("recipe.yml").write_text(code)
             tiny.loaded(ws.merge("recipe.yml").save(f"recipe-{number}"))
 
@@ -72,6 +84,13 @@ def test_links_lead_somewhere(page):
 def test_the_method_reference_is_current():
     reference = runpy.run_path(ROOT / "docs/generate_methods.py")["reference"]
     assert (ROOT / "docs/methods.md").read_text() == reference(), "run: make docs"
+
+
+def test_the_training_pages_have_every_key():
+    text = "".join((ROOT / "docs" / name).read_text() for name in ("training.md", "data.md"))
+    blocks = TrainConfig, Stop, Evaluating, Saving, Logging, LoaderSettings, Lora, SchedulerKeys
+    keys = [key for block in blocks for key in block.key_names()]
+    assert [key for key in keys if not re.search(f"`{key}[`:]", text)] == []
 
 
 def test_the_recipe_reference_has_every_key():

@@ -1,9 +1,14 @@
 """Published models merge, and still do their jobs."""
 
+import runpy
+import warnings
+from pathlib import Path
+
 import pytest
 import torch
 from transformers import AutoTokenizer
 
+import runs
 import tiny
 import weightsmith as ws
 
@@ -50,3 +55,19 @@ def test_a_masked_language_model_and_its_classifier(tmp_path):
 def test_models_that_share_only_a_name_are_refused():
     with pytest.raises(ws.InputError, match=r"different architectures: .*feed_forward_proj"):
         ws.merge("linear", ["google/flan-t5-small", "google-t5/t5-small"])
+
+
+@pytest.mark.parametrize(
+    ("name", "score", "gain"),
+    [("text", "accuracy", 0.3), ("images", "accuracy", 0.3), ("lora", "loss", -0.3)],
+)
+def test_a_training_example_improves_its_validation_score(name, score, gain, tmp_path, monkeypatch):
+    examples = Path(__file__).parent.parent / "examples/train"
+    monkeypatch.chdir(tmp_path)
+    runpy.run_path(examples / "make_data.py", run_name="__main__")
+    steps = f"stop.max_steps={6 if name == 'lora' else 50}"  # cut short
+    with warnings.catch_warnings(action="ignore", category=ws.WeightsmithNote):
+        ws.train(examples / f"{name}.yml", steps, out="run", quiet=True)
+    first, *_, last = (line[f"valid/{score}"] for line in runs.lines("run", "valid"))
+    assert (last - first) / gain > 1
+    assert len(ws.load("run/model")) > 100

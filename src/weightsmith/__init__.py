@@ -1,4 +1,4 @@
-"""Merge neural network checkpoints at the speed of a file copy, in constant memory."""
+"""Fine-tune experts, and merge them at the speed of a file copy, in constant memory."""
 
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
@@ -12,6 +12,7 @@ from weightsmith.errors import (
     WeightsmithNote,
     WeightsmithWarning,
 )
+from weightsmith.errors import requiring as _requiring
 
 # Imported on first use, so that `weightsmith --help` starts at once.
 _LAZY = {
@@ -22,28 +23,69 @@ _LAZY = {
     "limits": "weights.engine",
     "load": "weights.loading",
     "merge": "merging.api",
+    "Choice": "config.choices",
+    "Hook": "tasks.hook",
+    "Method": "merging.methods.method",
+    "PerModel": "merging.methods.method",
+    "Phase": "data.splits",
+    "Run": "training.run",
+    "Task": "tasks.task",
+    "build": "registries",
+    "register": "registries",
+    "train": "training.api",
+    "Classification": "tasks.supervised",
+    "Regression": "tasks.supervised",
+    "CausalLanguageModelling": "tasks.language",
+    "SequenceToSequence": "tasks.language",
+    "Reinforcement": "tasks.reinforcement.task",
 }
 
 __all__ = [
+    "CausalLanguageModelling",
     "Checkpoint",
+    "Choice",
+    "Classification",
+    "Hook",
     "InputError",
     "LazyTensor",
+    "Method",
     "NonFiniteError",
     "OutputError",
+    "PerModel",
+    "Phase",
+    "Regression",
+    "Reinforcement",
+    "Run",
+    "SequenceToSequence",
+    "Task",
     "WeightsmithError",
     "WeightsmithNote",
     "WeightsmithWarning",
     "__version__",
     "arithmetic",
+    "build",
     "extract_lora",
     "limits",
     "load",
     "merge",
+    "register",
+    "train",
 ]
 
 if _TYPE_CHECKING:
+    from weightsmith.config.choices import Choice
+    from weightsmith.data.splits import Phase
     from weightsmith.merging.api import merge
     from weightsmith.merging.extraction import extract_lora
+    from weightsmith.merging.methods.method import Method, PerModel
+    from weightsmith.registries import build, register
+    from weightsmith.tasks.hook import Hook
+    from weightsmith.tasks.language import CausalLanguageModelling, SequenceToSequence
+    from weightsmith.tasks.reinforcement.task import Reinforcement
+    from weightsmith.tasks.supervised import Classification, Regression
+    from weightsmith.tasks.task import Task
+    from weightsmith.training.api import train
+    from weightsmith.training.run import Run
     from weightsmith.weights import arithmetic
     from weightsmith.weights.checkpoint import Checkpoint
     from weightsmith.weights.engine import limits
@@ -54,7 +96,8 @@ else:
     def __getattr__(name: str) -> object:
         if name not in _LAZY:
             raise AttributeError(f"module 'weightsmith' has no attribute {name!r}")
-        module = _import_module(f"weightsmith.{_LAZY[name]}")
+        with _requiring():
+            module = _import_module(f"weightsmith.{_LAZY[name]}")
         return module if module.__name__.endswith(f".{name}") else getattr(module, name)
 
     def __dir__() -> list[str]:

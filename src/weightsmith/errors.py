@@ -75,6 +75,30 @@ class Problems:
             raise InputError(*self._found)
 
 
+# The extra that brings each optional library.
+_EXTRAS = dict.fromkeys(["torch", "transformers", "peft", "safetensors", "PIL", "sklearn"], "train")
+_EXTRAS |= {
+    "datasets": "train",
+    "pyarrow": "train",
+    "tensorboard": "tensorboard",
+    "gymnasium": "rl",
+}
+
+
+@contextmanager
+def requiring() -> Iterator[None]:
+    """Turn the failed import of an optional library into one line on how to install it."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if (library := str(error.name).partition(".")[0]) not in _EXTRAS:
+            raise
+        command = f'pip install ".[{_EXTRAS[library]}]"'
+        raise WeightsmithError(
+            f"This needs {library}. In weightsmith's folder, run: {command}"
+        ) from error
+
+
 def listing(items: Iterable[object], limit: int = 5) -> str:
     """Join the first few items for a message: `a, b, c and 7 more`."""
     texts = [str(item) for item in items]

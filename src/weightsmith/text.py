@@ -1,9 +1,22 @@
-"""Plain text tables."""
+"""Plain text for a terminal."""
 
 from collections.abc import Sequence
 
 
-def table(rows: Sequence[Sequence[str]], indent: str = "  ") -> list[str]:
-    """Left-aligned columns, two spaces apart."""
+def harmless(text: str) -> str:
+    """The text with its control characters spelt out, so that it cannot act on a terminal."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def table(rows: Sequence[Sequence[str]], indent: str = "  ", right_from: int = 1000) -> list[str]:
+    """Columns two spaces apart. Those from the index `right_from` on are aligned right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return [(indent + "  ".join(map(str.ljust, row, widths))).rstrip() for row in rows]
+    aligners = [str.ljust if n < right_from else str.rjust for n in range(len(widths))]
+
+    def line(row: Sequence[str]) -> str:
+        cells = zip(aligners, row, widths, strict=True)
+        return (indent + "  ".join(align(cell, width) for align, cell, width in cells)).rstrip()
+
+    return [line(row) for row in rows]

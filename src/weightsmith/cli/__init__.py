@@ -14,11 +14,13 @@ from types import FrameType
 from typing import NoReturn
 
 from weightsmith._version import VERSION
-from weightsmith.cli import extract_lora, inspect, merge
+from weightsmith.cli import extract_lora, inspect, merge, train
+from weightsmith.cli import list as list_names
+from weightsmith.cli.options import load_plugins
 from weightsmith.cli.terminal import say, show_warning
 from weightsmith.errors import InputError, WeightsmithError, WeightsmithWarning
 
-_COMMANDS = (merge, inspect, extract_lora)
+_COMMANDS = (merge, inspect, extract_lora, train, list_names)
 
 
 class _Signalled(BaseException):
@@ -41,7 +43,7 @@ def _deliver_again(lost: sys.UnraisableHookArgs) -> None:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="weightsmith",
-        description="Merge neural network checkpoints at the speed of a file copy.",
+        description="Fine-tune experts, and merge them at the speed of a file copy.",
         allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"weightsmith {VERSION}")
@@ -61,11 +63,16 @@ def main(arguments: Sequence[str]) -> int:
     if not arguments:
         parser.print_help(sys.stderr)
         return 2
-    options = parser.parse_args(arguments)
+    options, rest = parser.parse_known_args(arguments)
+    # argparse takes no positional arguments after an option.
+    if rest and (not hasattr(options, "overrides") or any(x.startswith("-") for x in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    options.overrides = [*getattr(options, "overrides", []), *rest]
     with warnings.catch_warnings():
         warnings.simplefilter("always", WeightsmithWarning)
         warnings.showwarning = show_warning(quiet=getattr(options, "quiet", False))
         try:
+            load_plugins(options)
             options.run(options)
             sys.stdout.flush()
         except InputError as error:

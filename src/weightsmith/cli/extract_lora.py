@@ -25,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     shared.add_limits(parser)
     shared.add_output(parser)
+    shared.add_plugins(parser)
 
 
 def run(options: argparse.Namespace) -> None:

@@ -11,7 +11,7 @@ from weightsmith.cli import options as shared
 from weightsmith.cli.terminal import show
 from weightsmith.config.sizes import format_size
 from weightsmith.errors import counted, listing
-from weightsmith.merging.tables import table
+from weightsmith.text import table
 
 _MOST_PAIRS = 3  # more would not fit a screen, so their mean is shown
 

@@ -33,6 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="write NaNs and infinities instead of stopping",
     )
+    shared.add_plugins(parser)
     mergekit_flags.add_arguments(parser)
 
 

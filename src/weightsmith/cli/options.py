@@ -30,3 +30,19 @@ def add_output(parser: argparse.ArgumentParser) -> None:
         "--no-fsync", action="store_true", help="do not wait for the result to reach the disk"
     )
     parser.add_argument("--quiet", "-q", action="store_true", help="show no progress and no notes")
+
+
+def add_plugins(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--plugin",
+        action="append",
+        metavar="MODULE",
+        help="a .py file or a module to import first, for the names that it registers",
+    )
+
+
+def load_plugins(options: argparse.Namespace) -> None:
+    for name in getattr(options, "plugin", None) or ():
+        from weightsmith.config.plugins import load_plugin
+
+        load_plugin(name)

@@ -11,17 +11,12 @@ from typing import Any
 
 from weightsmith.config.sizes import format_size
 from weightsmith.errors import WeightsmithNote
+from weightsmith.text import harmless
 
 Progress = Callable[[int, int], None]
 
 _COLOURS = {"error": 31, "warning": 33, "note": 36}
 _SECONDS_BETWEEN_LINES = 10
-
-
-def harmless(text: str) -> str:
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def say(kind: str, message: str) -> None:

@@ -30,12 +30,15 @@ class Document:
     label: str
     folder: Path | None = None  # where its file lies
     lines: dict[Keys, int] = field(default_factory=dict)
+    origins: dict[Keys, str] = field(default_factory=dict)  # where several files are combined
     anchored: set[Keys] = field(default_factory=set)
     repeated: list[Keys] = field(default_factory=list)  # keys given twice; the last value counts
 
     def where(self, *keys: str | int) -> str:
         """The file and line of a value, or of the nearest thing around it."""
         for length in range(len(keys), -1, -1):
+            if origin := self.origins.get(keys[:length]):
+                return origin
             if line := self.lines.get(keys[:length]):
                 return f"{self.label}, line {line}"
         return self.label
@@ -49,10 +52,11 @@ def read_documents(path: Path) -> list[Document]:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     if len(raw) > MAX_BYTES:
         raise InputError(f"{path} is over {MAX_BYTES:,} bytes, too large for a settings file.")
-    return parse_documents(_decode(raw, path), str(path), path.parent)
+    return parse_documents(decode_text(raw, path), str(path), path.parent)
 
 
-def _decode(raw: bytes, path: Path) -> str:
+def decode_text(raw: bytes, path: Path) -> str:
+    """UTF-8, 16 or 32, with or without a byte order mark."""
     try:
         if raw.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
             return raw.decode("utf-32")
@@ -180,5 +184,6 @@ def write_documents(documents: Sequence[Mapping[str, Any]]) -> str:
     yaml.width = 4096
     yaml.representer.sort_base_mapping_type_on_output = False
     yaml.representer.ignore_aliases = lambda data: True
+    yaml.representer.add_multi_representer(str, lambda own, text: own.represent_str(f"{text}"))
     yaml.dump_all(documents, text := io.StringIO())
     return text.getvalue()

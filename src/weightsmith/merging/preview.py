@@ -14,7 +14,7 @@ from weightsmith.merging.architecture.model import Model
 from weightsmith.merging.planning.plan import Plan
 from weightsmith.merging.planning.stage import StagePlan
 from weightsmith.merging.planning.tensors import Outcome
-from weightsmith.merging.tables import table
+from weightsmith.text import table
 from weightsmith.weights.engine import running
 from weightsmith.weights.naming import natural_order
 from weightsmith.weights.output.layout import Layout

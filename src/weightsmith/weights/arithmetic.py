@@ -15,10 +15,12 @@ import numbers
 import re
 from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import replace
+from enum import auto
 from typing import Any, Literal, TypedDict, Unpack
 
 import numpy as np
 
+from weightsmith.config.choices import Choice
 from weightsmith.errors import InputError, listing, suggestion
 from weightsmith.weights import statistics, steps
 from weightsmith.weights.checkpoint import Checkpoint
@@ -56,7 +58,10 @@ __all__ = [
     "weighted_sum",
 ]
 
-Keys = Literal["strict", "shared"]
+
+class KeyRule(Choice):
+    STRICT = auto()
+    SHARED = auto()
 
 
 class Placement(TypedDict, total=False):
@@ -69,17 +74,17 @@ class Placement(TypedDict, total=False):
 _DEVICE = re.compile(r"(cpu|cuda|mps|xpu|meta)(:\d+)?")
 
 
-def add(a: Any, b: Any, *, keys: Keys = "strict", **placement: Unpack[Placement]) -> Any:
+def add(a: Any, b: Any, *, keys: str = "strict", **placement: Unpack[Placement]) -> Any:
     """`a + b`, where either may be a number."""
     return _binary(steps.add, a, b, keys, placement)
 
 
-def subtract(a: Any, b: Any, *, keys: Keys = "strict", **placement: Unpack[Placement]) -> Any:
+def subtract(a: Any, b: Any, *, keys: str = "strict", **placement: Unpack[Placement]) -> Any:
     """`a - b`, where either may be a number."""
     return _binary(lambda x, y: x - y, a, b, keys, placement)
 
 
-def multiply(a: Any, b: Any, *, keys: Keys = "strict", **placement: Unpack[Placement]) -> Any:
+def multiply(a: Any, b: Any, *, keys: str = "strict", **placement: Unpack[Placement]) -> Any:
     """The elementwise product, where either may be a number."""
     if _is_number(a):
         a, b = b, a
@@ -98,11 +103,11 @@ def power(a: Any, exponent: float, **placement: Unpack[Placement]) -> Any:
     return _combine(lambda x: steps.power(x, _number(exponent)), [a], "strict", placement)
 
 
-def total(models: Iterable[Any], *, keys: Keys = "strict", **placement: Unpack[Placement]) -> Any:
+def total(models: Iterable[Any], *, keys: str = "strict", **placement: Unpack[Placement]) -> Any:
     return _combine(lambda *xs: steps.total(xs), _several(models), keys, placement)
 
 
-def average(models: Iterable[Any], *, keys: Keys = "strict", **placement: Unpack[Placement]) -> Any:
+def average(models: Iterable[Any], *, keys: str = "strict", **placement: Unpack[Placement]) -> Any:
     return _combine(lambda *xs: steps.mean(xs), _several(models), keys, placement)
 
 
@@ -110,7 +115,7 @@ def weighted_sum(
     models: Iterable[Any],
     weights: Iterable[float],
     *,
-    keys: Keys = "strict",
+    keys: str = "strict",
     **placement: Unpack[Placement],
 ) -> Any:
     operands, factors = _several(models), [_number(weight) for weight in weights]
@@ -120,13 +125,13 @@ def weighted_sum(
 
 
 def interpolate(
-    a: Any, b: Any, t: float, *, keys: Keys = "strict", **placement: Unpack[Placement]
+    a: Any, b: Any, t: float, *, keys: str = "strict", **placement: Unpack[Placement]
 ) -> Any:
     """`(1 - t) a + t b`."""
     return weighted_sum([a, b], [1 - _number(t), t], keys=keys, **placement)
 
 
-def dot(a: Any, b: Any, *, keys: Keys = "strict") -> float:
+def dot(a: Any, b: Any, *, keys: str = "strict") -> float:
     return float(_summed(lambda xs: statistics.dots([(xs[0], xs[1])])[0], [a, b], keys))
 
 
@@ -138,7 +143,7 @@ def norm(a: Any, order: Literal[1, 2] = 2) -> float:
     return math.sqrt(_summed(lambda xs: statistics.gram(xs)[0, 0], [a], "strict"))
 
 
-def cosine(a: Any, b: Any, *, keys: Keys = "strict") -> float:
+def cosine(a: Any, b: Any, *, keys: str = "strict") -> float:
     """The cosine of the angle between two models, or 0 if either is all zeros."""
     gram = np.zeros((2, 2)) + _summed(statistics.gram, [a, b], keys)
     lengths = math.sqrt(gram[0, 0]) * math.sqrt(gram[1, 1])
@@ -264,7 +269,7 @@ def _floats(checkpoint: Checkpoint) -> list[LazyTensor]:
 
 
 def _binary(
-    step: Callable[..., LazyTensor], a: Any, b: Any, keys: Keys, placement: Mapping[str, Any]
+    step: Callable[..., LazyTensor], a: Any, b: Any, keys: str, placement: Mapping[str, Any]
 ) -> Any:
     if _is_number(a):
         return _combine(lambda y: step(steps.constant(_number(a), y), y), [b], keys, placement)
@@ -273,20 +278,19 @@ def _binary(
     return _combine(step, [a, b], keys, placement)
 
 
-def _groups(checkpoints: Sequence[Checkpoint], keys: Keys) -> dict[str, tuple[LazyTensor, ...]]:
-    if keys not in ("strict", "shared"):
-        raise InputError(f"keys is 'strict' or 'shared', not {keys!r}.")
+def _groups(checkpoints: Sequence[Checkpoint], keys: str) -> dict[str, tuple[LazyTensor, ...]]:
+    shared = KeyRule(keys) is KeyRule.SHARED
     for checkpoint in checkpoints:
         if "quantization_config" in (checkpoint.config or {}):
             raise InputError(
                 f"{checkpoint.name} is quantised, so its numbers are codes and not weights. "
                 "For FP8, ws.merge('passthrough', [model]) gives the weights."
             )
-    return matched(checkpoints, shared=keys == "shared")
+    return matched(checkpoints, shared)
 
 
 def _combine(
-    step: Callable[..., LazyTensor], operands: list[Any], keys: Keys, placement: Mapping[str, Any]
+    step: Callable[..., LazyTensor], operands: list[Any], keys: str, placement: Mapping[str, Any]
 ) -> Any:
     if unknown := placement.keys() - {"dtype", "device"}:
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
@@ -318,7 +322,7 @@ def _combine(
     return deliver(result, operands[0], device) if all(map(is_plain, operands)) else result
 
 
-def _summed(measure: Callable[[Sequence[LazyTensor]], Any], operands: list[Any], keys: Keys) -> Any:
+def _summed(measure: Callable[[Sequence[LazyTensor]], Any], operands: list[Any], keys: str) -> Any:
     groups = _groups([load(operand) for operand in operands], keys)
     names = {groups[name]: name for name in sorted(groups) if groups[name][0].dtype.is_float}
     return sum(each_named(lambda _, xs: measure(xs), {name: xs for xs, name in names.items()}))

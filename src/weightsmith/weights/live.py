@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from weightsmith.errors import InputError, WeightsmithError
+from weightsmith.errors import InputError, requiring
 from weightsmith.weights.arrays import ArrayTensor, SparseTensor, boxes
 from weightsmith.weights.checkpoint import Checkpoint
 from weightsmith.weights.dtypes import Array, DType, parse_dtype
@@ -18,10 +18,8 @@ from weightsmith.weights.sweeps import materialize
 from weightsmith.weights.tensor import LazyTensor, Reader
 from weightsmith.weights.wrapping import lazy_tensors
 
-try:
+with requiring():
     import torch
-except ModuleNotFoundError as error:
-    raise WeightsmithError("This needs PyTorch. Run: pip install torch") from error
 
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 

@@ -40,9 +40,13 @@ def local_path(name: str, beside: Path | None = None) -> Path | None:
     return None
 
 
+def is_hub_id(name: str) -> bool:
+    return bool(_HUB_ID.fullmatch(name)) and not _FILE_NAME.fullmatch(name)
+
+
 def open_hub_folder(location: Location) -> Folder:
     name = location.name.rstrip("/")
-    if not _HUB_ID.fullmatch(name) or _FILE_NAME.fullmatch(name):
+    if not is_hub_id(name):
         raise not_found(name)
     from weightsmith.weights.formats.hub import open_repository
 

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping
-from enum import StrEnum
+from enum import auto
 
+from weightsmith.config.choices import Choice
 from weightsmith.weights.formats.side_files import Json
 from weightsmith.weights.naming import core_name
 from weightsmith.weights.tensor import LazyTensor
 
 
-class Role(StrEnum):
-    EMBEDDING = "embedding"  # comes before the layers
-    FINAL_NORM = "final_norm"  # comes after them, and is part of the backbone
-    HEAD = "head"  # comes after them, and belongs to a task
+class Role(Choice):
+    EMBEDDING = auto()  # comes before the layers
+    FINAL_NORM = auto()  # comes after them, and is part of the backbone
+    HEAD = auto()  # comes after them, and belongs to a task
 
 
 def _any_part(words: str) -> re.Pattern[str]:

@@ -5,11 +5,12 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from enum import Enum
+from enum import auto
 from functools import cached_property
 from typing import Annotated, Any, ClassVar, TypeVar
 from weakref import WeakKeyDictionary
 
+from weightsmith.config.choices import Choice
 from weightsmith.config.spec import Spec
 from weightsmith.weights.engine import Engine, Once, current_engine, remembered
 from weightsmith.weights.tensor import LazyTensor, ancestry
@@ -20,10 +21,10 @@ _EACH = "one value for each model"
 PerModel = Annotated[tuple[float, ...], _EACH]
 
 
-class Base(Enum):
-    REQUIRED = "required"
-    OPTIONAL = "optional"
-    ORDINARY = "an ordinary input"
+class Base(Choice):
+    REQUIRED = auto()
+    OPTIONAL = auto()
+    ORDINARY = auto()  # an input like any other
 
 
 class WholeModel:

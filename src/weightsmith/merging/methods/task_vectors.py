@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Annotated, Literal, Self
+from enum import auto
+from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
+from weightsmith.config.choices import Choice
 from weightsmith.merging.methods.method import Inputs, Method, PerModel, cancelled_weight
 from weightsmith.merging.methods.pruning import (
     joint_cuts,
@@ -71,6 +73,11 @@ class TaskArithmetic(_TaskVectors):
         return self.add_sum(inputs, inputs.deltas)
 
 
+class Trim(Choice):
+    TENSOR = auto()
+    MODEL = auto()
+
+
 class Ties(_Thinning):
     """Keeps each delta's largest elements, elects a sign, and averages the deltas that agree.
 
@@ -80,12 +87,12 @@ class Ties(_Thinning):
     """
 
     normalize: Normalize = True
-    trim: Literal["tensor", "model"] = Field(
-        "tensor", description="Rank magnitudes within each `tensor`, or over the whole `model`."
+    trim: Trim = Field(
+        Trim.TENSOR, description="Rank magnitudes within each `tensor`, or over the whole `model`."
     )
 
     def merge(self, inputs: Inputs) -> LazyTensor:
-        if self.trim == "tensor":
+        if self.trim is Trim.TENSOR:
             trimmed = keep_largest(inputs.deltas, self.density)
         else:
             cuts = inputs.whole_model.statistic(_whole_model_cuts)
@@ -97,7 +104,7 @@ def _whole_model_cuts(members: Sequence[tuple[Method, Inputs]]) -> dict[tuple[In
     """A model's tensors are ranked together wherever they share a density."""
     groups: dict[tuple[Hashable, float], list[tuple[Inputs, int]]] = {}
     for method, inputs in members:
-        if isinstance(method, Ties) and method.trim == "model":
+        if isinstance(method, Ties) and method.trim is Trim.MODEL:
             for index, key in enumerate(zip(inputs.owners, method.density, strict=True)):
                 groups.setdefault(key, []).append((inputs, index))
     cuts: dict[tuple[Inputs, int], Cut] = {}
@@ -107,15 +114,21 @@ def _whole_model_cuts(members: Sequence[tuple[Method, Inputs]]) -> dict[tuple[In
     return cuts
 
 
+class Rescaling(Choice):
+    L1 = auto()
+    DENSITY = auto()
+
+
 class _Dare(_Thinning):
     rescale: bool = Field(True, description="Make up for what was dropped; see `rescale_by`.")
-    rescale_by: Literal["l1", "density"] = Field(
-        "l1", description="Restore the `l1` norm, as mergekit does, or divide by the `density`."
+    rescale_by: Rescaling = Field(
+        Rescaling.L1,
+        description="Restore the `l1` norm, as mergekit does, or divide by the `density`.",
     )
 
     def dropped(self, inputs: Inputs) -> Tensors:
         kept = list(map(keep_randomly, inputs.deltas, self.density, inputs.random_keys))
-        if self.rescale and self.rescale_by == "density":
+        if self.rescale and self.rescale_by is Rescaling.DENSITY:
             return [
                 x * (1 / d) if 0 < d < 1 else x for x, d in zip(kept, self.density, strict=True)
             ]

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any, Literal, Self
+from enum import auto
+from typing import Annotated, Any, Self
 
 from pydantic import (
     AfterValidator,
@@ -13,12 +14,14 @@ from pydantic import (
     model_validator,
 )
 
+from weightsmith.config.choices import Choice
 from weightsmith.config.spec import Spec
 from weightsmith.merging.methods import METHODS
 from weightsmith.merging.recipe.references import ModelReference, Reference, parse_reference
 from weightsmith.merging.recipe.settings import Parameters
 from weightsmith.weights.dtypes import DType, parse_result_dtype
 from weightsmith.weights.naming import compile_pattern
+from weightsmith.weights.roles import Role
 
 FORMAT = 1  # of the recipe that a merge leaves in its output
 
@@ -84,8 +87,14 @@ class Module(Part):
         return self
 
 
+class TokenKind(Choice):
+    MODEL = auto()
+    MODEL_TOKEN = auto()
+    ZERO = auto()
+
+
 class TokenSource(Part):
-    kind: Literal["model", "model_token", "zero"]
+    kind: TokenKind
     model: ModelReference | None = None
     token: str | None = None
     token_id: int | None = Field(None, ge=0)
@@ -150,7 +159,7 @@ class Recipe(Module):
     # The rest is not in mergekit's language.
     seed: int = 0
     tensors: tuple[TensorRule, ...] = ()
-    roles: dict[str, Literal["embedding", "final_norm", "head"]] = Field(default_factory=dict)
+    roles: dict[str, Role] = Field(default_factory=dict)
     head_from: Annotated[str | Reference, _word_or_model("base")] | None = None
     allow_crimes: bool = False
     unsafe_truncate_embeddings: bool = False

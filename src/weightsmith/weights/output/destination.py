@@ -29,7 +29,7 @@ def staged_folder(
     foreign_entries: ForeignEntries,
 ) -> Iterator[Path]:
     """Yield an empty folder to write into; when the block ends without error it becomes `out`."""
-    with _as_output_error(out):
+    with as_output_error(out):
         out, inputs = Path(os.path.realpath(out)), list(inputs)
         work, other_work = _work_folders(out)
         _refuse_inputs([work, other_work], inputs)
@@ -58,7 +58,7 @@ def check_destination(
     out: Path, *, inputs: Iterable[Path], overwrite: bool, foreign_entries: ForeignEntries
 ) -> None:
     """Refuse what `staged_folder` would refuse, touching nothing."""
-    with _as_output_error(out):
+    with as_output_error(out):
         out, inputs = Path(os.path.realpath(out)), list(inputs)
         works = _work_folders(out)
         _refuse_inputs([out, *works], inputs)
@@ -68,7 +68,7 @@ def check_destination(
 
 
 @contextmanager
-def _as_output_error(out: Path) -> Iterator[None]:
+def as_output_error(out: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:

@@ -1,0 +1,46 @@
+"""Train a model as a config says, or resume doing so."""
+
+from __future__ import annotations
+
+import argparse
+import gc
+from pathlib import Path
+
+from weightsmith.cli import options as shared
+from weightsmith.cli.terminal import show
+from weightsmith.errors import InputError, requiring
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s CONFIG --out DIR [options] [key=value ...]"
+    parser.add_argument("config", metavar="CONFIG", help="a YAML file")
+    parser.add_argument(
+        "overrides", nargs="*", metavar="key=value", help="changes to it, such as optimizer.lr=1e-4"
+    )
+    parser.add_argument(
+        "--out",
+        required=True,
+        type=Path,
+        metavar="DIR",
+        help="the run's folder; a run there resumes",
+    )
+    parser.add_argument(
+        "--nproc", type=int, default=1, metavar="N", help="processes; only 1 so far"
+    )
+    parser.add_argument("--quiet", "-q", action="store_true", help="show only warnings and errors")
+    shared.add_plugins(parser)
+
+
+def run(options: argparse.Namespace) -> None:
+    if options.nproc != 1:
+        raise InputError("This version trains in one process. Leave --nproc out.")
+    with requiring():
+        from weightsmith.training.api import run_training
+        from weightsmith.training.progress import summary
+
+    gc.freeze()  # what was imported stays, and need not be searched again
+    gc.set_threshold(2000)  # a cycle that holds tensors must not wait long
+    folder = options.out.expanduser()
+    finished = run_training(options.config, options.overrides, {}, folder, options.quiet)
+    if not options.quiet:
+        show(summary(finished))

@@ -1,0 +1,149 @@
+"""Batches of nested dicts, dataclasses, tuples and lists."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from weightsmith.errors import InputError
+
+IGNORED = -100  # the label that a loss leaves out
+_NUMBERS = (int, float, np.number, np.bool_)
+
+Join = Callable[[Sequence[torch.Tensor], str], torch.Tensor]
+
+
+def pad(samples: Sequence[Any], values: dict[str, float] | None = None) -> Any:
+    """Stack, filling shorter tensors at their ends with 0, or with the `values` for their keys.
+    `labels` are filled with -100."""
+
+    def join(tensors: Sequence[torch.Tensor], key: str) -> torch.Tensor:
+        try:
+            return torch.stack(tensors)
+        except RuntimeError:
+            if len({x.ndim for x in tensors}) > 1:
+                raise
+        shape = map(max, zip(*(x.shape for x in tensors), strict=True))
+        filler = {"labels": IGNORED, **(values or {})}.get(key, 0)
+        batch = max(tensors, key=torch.numel).new_full((len(tensors), *shape), filler)
+        for row, x in zip(batch, tensors, strict=True):
+            row[tuple(map(slice, x.shape))] = x
+        return batch
+
+    return _collated(samples, join, "")
+
+
+def stack(samples: Sequence[Any]) -> Any:
+    """Stack along a new first axis. The shapes must agree."""
+    return _collated(samples, lambda tensors, _: torch.stack(tensors), "")
+
+
+def concatenate(samples: Sequence[Any]) -> Any:
+    """Join along the first axis, for samples that are small batches themselves."""
+    return _collated(samples, lambda xs, _: torch.cat([*map(torch.atleast_1d, xs)]), "")
+
+
+def _collated(samples: Sequence[Any], join: Join, key: str) -> Any:
+    first = samples[0]
+    try:
+        if isinstance(first, torch.Tensor):
+            return join(samples, key)
+        if isinstance(first, _NUMBERS):
+            return _tensor(samples)
+        if _are_arrays(samples):
+            return join([*map(_tensor, samples)], key)
+    except (RuntimeError, TypeError, ValueError) as error:
+        raise _mismatch(key, f"{error}") from error
+    if (parts := _fields(first)) is None:
+        return list(samples)
+    if isinstance(first, tuple | list) and len(set(map(len, samples))) == 1:
+        columns: Any = zip(*samples, strict=True)
+    else:
+        each = [_fields(sample) or {} for sample in samples]
+        if any(other.keys() != parts.keys() for other in each):
+            odd = next(other for other in each if other.keys() != parts.keys())
+            raise _mismatch(key, f"one has the fields {[*parts]}, and another {[*odd]}")
+        columns = ([other[name] for other in each] for name in parts)
+    joined = {
+        name: _collated(values, join, name if isinstance(name, str) else key)
+        for name, values in zip(parts, columns, strict=True)
+    }
+    return _rebuilt(first, joined)
+
+
+def _are_arrays(samples: Sequence[Any]) -> bool:
+    """Arrays of numbers, or lists of them such as token ids, perhaps nested."""
+    if isinstance(samples[0], np.ndarray):
+        return samples[0].dtype.kind in "biufc"
+    if not isinstance(samples[0], list):
+        return False
+    values: list[Any] = next(filter(None, samples), [])
+    return all(isinstance(x, _NUMBERS) or (type(x) is list and _are_arrays([x])) for x in values)
+
+
+def _tensor(values: Any) -> torch.Tensor:
+    tensor = torch.from_numpy(np.array(values))  # several times quicker than `torch.tensor`
+    return tensor.to(torch.get_default_dtype()) if tensor.dtype is torch.float64 else tensor
+
+
+def _mismatch(key: str, cause: str) -> InputError:
+    return InputError(
+        f"The samples{f' under `{key}`' if key else ''} do not fit into one batch: {cause}. Make "
+        "them alike, or set the loader's `collate`."
+    )
+
+
+def _fields(value: Any) -> Mapping[Any, Any] | None:
+    """The parts of a container, or None for anything else."""
+    if isinstance(value, tuple | list):
+        return dict(enumerate(value))
+    if isinstance(value, dict | Mapping):
+        return value
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return None
+
+
+def _rebuilt(like: Any, parts: dict[Any, Any]) -> Any:
+    if isinstance(like, tuple | list):
+        return getattr(type(like), "_make", type(like))(parts.values())
+    if isinstance(like, dict | Mapping):
+        return parts
+    result = copy.copy(like)  # not its constructor, which may check for a single sample
+    for name, value in parts.items():
+        object.__setattr__(result, name, value)
+    return result
+
+
+def to_device(batch: Any, device: torch.device) -> Any:
+    if isinstance(batch, torch.Tensor):
+        return batch.to(device, non_blocking=device.type == "cuda")
+    if (parts := _fields(batch)) is None:
+        return batch.to(device) if callable(getattr(batch, "to", None)) else batch
+    return _rebuilt(batch, {name: to_device(part, device) for name, part in parts.items()})
+
+
+def batch_size_of(batch: Any) -> int | None:
+    """The length of the first array in a batch, or else of its first list of plain values."""
+    fallback = None
+    for size, is_array in _sizes(batch):
+        if is_array:
+            return size
+        fallback = size if fallback is None else fallback
+    return fallback
+
+
+def _sizes(value: Any) -> Iterator[tuple[int, bool]]:
+    if isinstance(value, torch.Tensor | np.ndarray):
+        if value.ndim:
+            yield value.shape[0], True
+    elif isinstance(value, list) and not any(_fields(x) or hasattr(x, "ndim") for x in value):
+        yield len(value), False
+    else:
+        for part in value if isinstance(value, tuple) else (_fields(value) or {}).values():
+            yield from _sizes(part)

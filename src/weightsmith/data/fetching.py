@@ -1,0 +1,115 @@
+"""Turning a step's samples into batches. It is the same in a worker as in the main process."""
+
+from __future__ import annotations
+
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from weightsmith.data.randomness import HeldGenerators, derive, seed_host
+from weightsmith.data.settings import Tolerance
+from weightsmith.data.splits import sample_id
+from weightsmith.errors import InputError
+
+
+class Job(NamedTuple):
+    key: int  # seeds all that is random in it
+    indices: Sequence[int]
+    is_last: bool  # of its epoch
+    samples: Sequence[Any] | None = None  # of a stream, which is read in the main process
+
+
+class Fetched(NamedTuple):
+    """The data of one step."""
+
+    batches: Sequence[Any]
+    samples: int
+    is_last: bool
+    bad: Sequence[tuple[str, str]] = ()  # the id of each sample that failed, and the cause
+    problem: str | None = None  # as text, since torch buries a worker's error in a traceback
+
+
+@dataclass
+class Fetcher:
+    dataset: Any  # None for a stream
+    prepare: Callable[[Any], Any] | None
+    collate: Callable[[Sequence[Any]], Any]
+    pass_size: int | None
+    tolerance: Tolerance | None
+    substitutes: bool
+    generators: HeldGenerators = field(default_factory=HeldGenerators)
+
+    def __getitem__(self, job: Job) -> Fetched:
+        try:
+            return self.fetch(job)
+        except InputError as error:
+            return Fetched((), 0, job.is_last, problem=str(error))
+
+    def fetch(self, job: Job) -> Fetched:
+        seed_host(job.key)
+        self.generators.seed(job.key)
+        samples: list[Any] = []
+        bad: dict[str, str] = {}
+        read = self.dataset.__getitem__ if job.samples is None else _by_position(job)
+        prepare, seed, first = self.prepare, torch.default_generator.manual_seed, job.key >> 1
+        for slot, index in enumerate(job.indices):
+            seed(first + slot)  # so that a sample's draws do not depend on its neighbours'
+            try:
+                samples.append(read(index) if prepare is None else prepare(read(index)))
+            except Exception as error:  # noqa: BLE001 - a data set may raise anything
+                samples += self._recovered(read, index, first + slot, error, bad)
+        size = self.pass_size or len(job.indices)
+        batches = [self.collate(samples[n : n + size]) for n in range(0, len(samples), size)]
+        return Fetched(batches, len(samples), job.is_last, list(bad.items()))
+
+    def _recovered(
+        self,
+        read: Callable[[int], Any],
+        index: int,
+        key: int,
+        error: Exception,
+        bad: dict[str, str],
+    ) -> list[Any]:
+        """The sample on another try, or one in its place, or none."""
+        if (tolerance := self.tolerance) is None:
+            raise InputError(
+                f"Cannot load {sample_id(self.dataset, index)}: {_cause(error)} Mend or remove it, "
+                "or let the loader go on past a few with `bad_samples: {budget: 10}`."
+            ) from error
+        # The budget is kept by the main process. This bound only ends a hopeless search.
+        for substitution in range(tolerance.budget + 2):
+            for attempt in range(not substitution, tolerance.retries + 1):
+                if attempt and isinstance(error, InputError):
+                    break  # its content is at fault, which waiting does not mend
+                time.sleep(attempt and tolerance.backoff_seconds * 2 ** (attempt - 1))
+                torch.default_generator.manual_seed(key)
+                try:
+                    return [read(index) if self.prepare is None else self.prepare(read(index))]
+                except Exception as again:  # noqa: BLE001
+                    error = again
+            bad[sample_id(self.dataset, index)] = _cause(error)
+            if not self.substitutes or len(bad) > tolerance.budget:
+                break
+            index = (derive(key) + substitution) % len(self.dataset)
+        return []
+
+
+def _by_position(job: Job) -> Callable[[int], Any]:
+    return dict(zip(job.indices, job.samples or (), strict=True)).__getitem__
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, InputError):
+        return str(error)
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if not _is_installed(frame.filename)]
+    place = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
+    return f"{type(error).__name__}: {str(error).rstrip('.')}{place}."
+
+
+def _is_installed(file: str) -> bool:
+    return "-packages" in file or "/weightsmith/data/" in file or "/weightsmith/tasks/" in file

@@ -1,0 +1,164 @@
+"""A phase's batches, from any position in any epoch."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any, Protocol
+
+import torch
+
+from weightsmith.data.fetching import Fetched, Fetcher, Job
+from weightsmith.data.order import Order
+from weightsmith.data.randomness import HeldGenerators, Stream, derive, seed_host
+from weightsmith.data.settings import LoaderSettings
+from weightsmith.data.splits import Phase, is_in_memory, is_stream
+from weightsmith.data.workers import Workers
+from weightsmith.errors import InputError
+from weightsmith.weights.engine import usable_cores
+
+MOST_DEFAULT_WORKERS = 8
+
+
+class Batches(Protocol):
+    """What the loop needs of a loader."""
+
+    steps: int | None  # in an epoch, if that is known
+    samples: int | None
+
+    def epoch(self, number: int, start: int = 0) -> Iterator[Fetched]: ...
+
+    def close(self) -> None: ...
+
+
+class Loader:
+    def __init__(
+        self,
+        dataset: Any,
+        settings: LoaderSettings,
+        phase: Phase,
+        *,
+        seed: int,
+        device: torch.device,
+        prepare: Callable[[Any], Any] | None,
+        collate: Callable[[Sequence[Any]], Any],
+        length_of: Callable[[Any], int],
+        owner: Any,
+    ) -> None:
+        """`owner` holds the transforms, and any generators that they draw from."""
+        self._dataset = dataset
+        self._settings = settings
+        self._phase = phase
+        self._seed = seed if settings.seed is None else settings.seed
+        self._order = None
+        self.steps: int | None = None
+        self.samples: int | None = None
+        if is_stream(dataset):
+            self._check_stream()
+            with suppress(TypeError):  # a stream need not have a length
+                whole, rest = divmod(len(dataset), settings.step_size)
+                rest = 0 if settings.drop_last else rest
+                self.steps, self.samples = whole + bool(rest), whole * settings.step_size + rest
+        else:
+            self._order = Order(dataset, settings, phase, self._seed, length_of)
+            batches = self._order.batches(0)
+            self.steps, self.samples = len(batches), sum(map(len, batches))
+            if not batches:
+                raise self._no_batches()
+        indexed = dataset if self._order else None
+        collate = settings.collate.build() if settings.collate else collate
+        self._fetcher = Fetcher(
+            indexed,
+            prepare,
+            collate,
+            settings.pass_size,
+            settings.bad_samples,
+            substitutes=phase is Phase.TRAIN and self._order is not None,
+            generators=HeldGenerators(indexed, owner, settings.collate and collate),
+        )
+        self._pin = device.type == "cuda" and settings.pin_memory is not False
+        count = settings.num_workers
+        if count is None:
+            gains = self._order and not is_in_memory(dataset)
+            count = min(usable_cores() - 1, MOST_DEFAULT_WORKERS) if gains else 0
+        self._workers = Workers(self._fetcher, settings, count, self._pin) if count else None
+
+    def epoch(self, number: int, start: int = 0) -> Iterator[Fetched]:
+        """The steps of an epoch, from the one at `start`."""
+        if self._order:
+            jobs = self._indexed(self._order.batches(number), number, start)
+        else:
+            jobs = self._streamed(number, start)
+        for fetched in self._workers.fetch(jobs) if self._workers else map(self._fetch_here, jobs):
+            if fetched.problem:
+                raise InputError(fetched.problem)
+            yield fetched
+
+    def close(self) -> None:
+        if self._workers:
+            self._workers.close()
+
+    def _fetch_here(self, job: Job) -> Fetched:
+        # A worker has one thread, and a sum over more would round differently.
+        if (threads := torch.get_num_threads()) > 1:
+            torch.set_num_threads(1)
+        try:
+            fetched = self._fetcher.fetch(job)
+        finally:
+            if threads > 1:
+                torch.set_num_threads(threads)
+        return torch.utils.data._utils.pin_memory.pin_memory(fetched) if self._pin else fetched
+
+    def _indexed(self, batches: Sequence[Any], epoch: int, start: int) -> Iterator[Job]:
+        key = derive(self._seed, Stream.SAMPLES, epoch)
+        for number in range(start, len(batches)):
+            yield Job(derive(key, number), batches[number].tolist(), number + 1 == len(batches))
+
+    def _streamed(self, epoch: int, start: int) -> Iterator[Job]:
+        """Read here, and only prepared by workers, so that none of them repeats another."""
+        size, key = self._settings.step_size, derive(self._seed, Stream.SAMPLES, epoch)
+        chunks = self._chunks(epoch)
+        if (chunk := next(chunks, None)) is None:
+            raise self._no_batches()
+        for number, following in enumerate(itertools.chain(chunks, [[]])):
+            if number >= start:
+                positions = range(number * size, number * size + len(chunk))
+                yield Job(derive(key, number), positions, not following, chunk)
+            elif not following:
+                raise InputError(
+                    f"The {self._phase} data ends after {number + 1:,} batches, but the run had "
+                    f"used {start:,}. Restore the data, or choose a new folder."
+                )
+            chunk = following
+
+    def _chunks(self, epoch: int) -> Iterator[list[Any]]:
+        size, key = self._settings.step_size, derive(self._seed, Stream.READING, epoch)
+        if hasattr(self._dataset, "set_epoch"):
+            self._dataset.set_epoch(epoch)
+        HeldGenerators(self._dataset).seed(key)
+        seed_host(key)
+        samples = iter(self._dataset)
+        for number in itertools.count():
+            seed_host(derive(key, number))
+            chunk = list(itertools.islice(samples, size))
+            if len(chunk) < (size if self._settings.drop_last else 1):
+                return
+            yield chunk
+
+    def _check_stream(self) -> None:
+        if not hasattr(self._dataset, "__iter__") or isinstance(self._dataset, Iterator):
+            raise InputError(
+                f"The {self._phase} data is a {type(self._dataset).__name__}. It must have "
+                "`__getitem__` and `__len__`, or an `__iter__` that starts afresh each time."
+            )
+        for key in "shuffle", "group_by_length", "sampler", "batch_sampler":
+            if getattr(self._settings, key):
+                raise InputError(
+                    f"The {self._phase} data is iterable, so it decides its own order. Remove "
+                    f"`{key}` from its loader."
+                )
+
+    def _no_batches(self) -> InputError:
+        advice = "Lower `batch_size`, or turn `drop_last` off." if self._settings.drop_last else ""
+        return InputError(f"The {self._phase} data gives no batch. {advice or 'It is empty.'}")

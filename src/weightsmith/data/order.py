@@ -1,0 +1,111 @@
+"""Which samples make up each batch of an epoch. That depends on the seed and the epoch alone."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+
+from weightsmith.config.libraries import classes_in
+from weightsmith.data.randomness import HeldGenerators, Stream, derive, seed_host
+from weightsmith.data.settings import LoaderSettings
+from weightsmith.data.splits import Phase, column
+from weightsmith.errors import InputError
+
+_BATCHES_SORTED_TOGETHER = 50
+_MOST_DRAWS_PER_SAMPLE = 1000
+
+Indices = np.ndarray[Any, Any]
+
+
+def from_torch() -> dict[str, Any]:
+    return classes_in(torch.utils.data, torch.utils.data.Sampler)
+
+
+def balanced(dataset: Any, key: str = "label") -> Any:
+    """Draw with replacement, so that every value in the column `key` is equally likely."""
+    labels = column(dataset, key.lower() if isinstance(dataset[0], dict) else 1)
+    if labels is None or None in labels:
+        raise InputError(f"Cannot read the column {key!r} of every sample. Name another as `key`.")
+    counts = Counter(labels)
+    return torch.utils.data.WeightedRandomSampler([1 / counts[x] for x in labels], len(labels))
+
+
+class Order:
+    def __init__(
+        self,
+        dataset: Any,
+        settings: LoaderSettings,
+        phase: Phase,
+        seed: int,
+        length_of: Callable[[Any], int],
+    ) -> None:
+        self._dataset = dataset
+        self._settings = settings
+        self._phase = phase
+        self._seed = seed
+        self._length_of = length_of
+        custom = settings.batch_sampler or settings.sampler
+        self._sampler = custom.build(dataset=dataset, data_source=dataset) if custom else None
+
+    def batches(self, epoch: int) -> Sequence[Indices]:
+        key, settings = derive(self._seed, Stream.ORDER, epoch), self._settings
+        if self._sampler is not None:
+            return self._sampled(self._sampler, epoch, key)
+        # NumPy promises that `RandomState`, unlike `Generator`, never changes its stream.
+        random = np.random.RandomState(key >> 32)
+        shuffle = self._phase is Phase.TRAIN if settings.shuffle is None else settings.shuffle
+        order = (random.permutation if shuffle else np.arange)(len(self._dataset))
+        if not settings.group_by_length:
+            return self._cut(order)
+        kept = len(order) - (len(order) % settings.step_size if settings.drop_last else 0)
+        together = _BATCHES_SORTED_TOGETHER * settings.step_size if shuffle else max(1, kept)
+        groups = np.split(order[:kept], range(together, kept, together))
+        by_length = [group[np.argsort(-self._lengths[group], kind="stable")] for group in groups]
+        batches = self._cut(np.concatenate(by_length))
+        return [batches[n] for n in random.permutation(len(batches))] if shuffle else batches
+
+    def _cut(self, order: Indices) -> list[Indices]:
+        size = self._settings.step_size
+        stop = len(order) - size + 1 if self._settings.drop_last else len(order)
+        return [order[start : start + size] for start in range(0, stop, size)]
+
+    @cached_property
+    def _lengths(self) -> Indices:
+        def length(index: int) -> int:
+            try:
+                return self._length_of(self._dataset[index])
+            except Exception:  # noqa: BLE001 - it is reported when its batch is loaded
+                return 0
+
+        seed_host(derive(self._seed, Stream.ORDER))
+        return np.array([length(index) for index in range(len(self._dataset))])
+
+    def _sampled(self, sampler: Iterable[Any], epoch: int, key: int) -> list[Indices]:
+        seed_host(key)
+        HeldGenerators(sampler, without=[self._dataset]).seed(key)
+        if hasattr(sampler, "set_epoch"):
+            sampler.set_epoch(epoch)
+        count = len(self._dataset)
+        most = max(1_000_000, _MOST_DRAWS_PER_SAMPLE * count)
+        drawn = list(itertools.islice(sampler, most))
+        if len(drawn) == most:
+            raise InputError(f"The sampler gave {most:,} draws. It must end with each epoch.")
+        if self._settings.batch_sampler:
+            batches = [np.array(batch, np.int64) for batch in drawn if len(batch)]
+        else:
+            batches = self._cut(np.array(drawn, np.int64))
+        indices = np.concatenate([np.zeros(0, np.int64), *batches])
+        if self._phase is not Phase.TRAIN and not np.array_equal(
+            np.sort(indices), np.arange(count)
+        ):
+            raise InputError(
+                f"The {self._phase} sampler does not give each of the {count:,} samples exactly "
+                "once, so the score would be wrong. Remove it."
+            )
+        return batches

@@ -1,0 +1,22 @@
+"""The handwritten digits that scikit-learn ships (Alpaydin and Kaynak, 1998)."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+from sklearn.datasets import load_digits
+
+from weightsmith.data.splits import Splits
+
+
+def digits(images: bool = False) -> Splits:
+    """1,797 handwritten digits, in fixed splits of 1,197, 300 and 300. Each is 64 values from 0
+    to 1, or with `images`, one channel of 8 by 8."""
+    pixels, labels = load_digits(return_X_y=True)
+    inputs = torch.from_numpy(pixels / 16).float().reshape(-1, *((1, 8, 8) if images else (64,)))
+    parts = np.split(np.random.RandomState(0).permutation(len(labels)), [1197, 1497])
+    train, valid, test = (
+        torch.utils.data.TensorDataset(inputs[part], torch.from_numpy(labels[part]).long())
+        for part in parts
+    )
+    return Splits(train, valid, test)

@@ -1,0 +1,51 @@
+"""Data in files."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from weightsmith.data.sources.tables import SUFFIXES, Table
+from weightsmith.data.splits import Phase, Splits, phase_named
+from weightsmith.errors import InputError, listing, suggestion
+
+
+def files(
+    path: Path | None = None,
+    train: Path | None = None,
+    valid: Path | None = None,
+    test: Path | None = None,
+) -> Splits:
+    """JSON Lines, JSON, CSV, TSV, Parquet or text. `path` is the training file, or a folder of
+    files named train, valid (or val, validation, dev) and test. Or name each file."""
+    paths = {} if path is None else _in_folder(path) if path.is_dir() else {Phase.TRAIN: path}
+    paths |= {phase: file for phase, file in zip(Phase, (train, valid, test), strict=True) if file}
+    if Phase.TRAIN not in paths:
+        found = f"{path} has no file such as train.jsonl or train.csv. " if path else ""
+        raise InputError(f"{found}Name the training file with `path` or `train`.")
+    tables = {str(phase): Table(existing(file)) for phase, file in paths.items()}
+    digests = (table.digest for phase, table in tables.items() if phase != Phase.TEST)
+    return Splits(**tables, digest="".join(sorted(digests)))
+
+
+def existing(path: Path) -> Path:
+    if not os.path.exists(path):
+        hint = suggestion(path.name, os.listdir(path.parent)) if os.path.isdir(path.parent) else ""
+        raise InputError(
+            f"There is no {path}, neither in the working directory nor beside the config.{hint}"
+        )
+    return path
+
+
+def _in_folder(folder: Path) -> dict[Phase, Path]:
+    found: dict[Phase, list[Path]] = {}
+    for file in sorted(folder.iterdir()):
+        if file.suffix.lower() in SUFFIXES and (phase := phase_named(file.stem)):
+            found.setdefault(phase, []).append(file)
+    for phase, several in found.items():
+        if len(several) > 1:
+            raise InputError(
+                f"{folder} has several files for {phase}: {listing(f.name for f in several)}. "
+                "Name the files with `train`, `valid` and `test` instead of `path`."
+            )
+    return {phase: file for phase, (file,) in found.items()}

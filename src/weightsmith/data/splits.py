@@ -1,0 +1,139 @@
+"""The phases of a run, and a data set for each."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from enum import auto
+from typing import Annotated, Any
+
+import numpy as np
+import torch
+
+from weightsmith.config.choices import Choice, folded
+from weightsmith.data import DATASETS
+from weightsmith.errors import InputError
+
+
+class Phase(Choice):
+    TRAIN = auto()
+    VALID = auto()
+    TEST = auto()
+
+
+_OTHER_NAMES = {
+    "training": Phase.TRAIN,
+    "val": Phase.VALID,
+    "validation": Phase.VALID,
+    "dev": Phase.VALID,
+    "testing": Phase.TEST,
+}
+
+
+def phase_named(name: str) -> Phase | None:
+    """The phase that a file, folder or split of that name is meant for."""
+    return {**{phase.value: phase for phase in Phase}, **_OTHER_NAMES}.get(folded(name))
+
+
+@dataclass(frozen=True)
+class Splits:
+    """Each is a torch data set of any kind, a sequence or an iterable."""
+
+    train: Any
+    valid: Any = None
+    test: Any = None
+    digest: str | None = None  # of train and valid, by which a resumed run sees a change
+
+    @classmethod
+    def of(cls, data: Any) -> Splits:
+        if isinstance(data, Splits):
+            return data
+        if not isinstance(data, Mapping):
+            return cls(data)
+        named = {str(phase): x for name, x in data.items() if (phase := phase_named(str(name)))}
+        if Phase.TRAIN not in named or len(named) < len(data):
+            raise InputError(f"The splits are train, valid and test, not {[*data]!r:.80}.")
+        return cls(**named)
+
+    def with_holdout(self, fraction: float) -> Splits:
+        """Validate on a part of the training data. It is the same part whatever the run's seed."""
+        if self.valid is not None:
+            raise InputError("The data has a validation split already. Remove `valid_fraction`.")
+        if is_stream(self.train):
+            raise InputError("`valid_fraction` needs map-style data. Give a validation split.")
+        order = np.random.RandomState(0).permutation(len(self.train))
+        held = max(1, round(fraction * len(order)))
+        valid, train = (Part(self.train, np.sort(part)) for part in np.split(order, [held]))
+        return replace(self, train=train, valid=valid)
+
+
+class Part:
+    """Some of a data set's samples."""
+
+    def __init__(self, dataset: Any, indices: Sequence[int] | np.ndarray[Any, Any]) -> None:
+        self.dataset = dataset
+        self.indices = indices
+        self.in_memory = is_in_memory(dataset)
+        self.classes = getattr(dataset, "classes", None)
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.dataset[int(self.indices[index])]
+
+    def sample_id(self, index: int) -> str:
+        return sample_id(self.dataset, int(self.indices[index]))
+
+    def column(self, key: str | int) -> list[Any] | None:
+        whole = column(self.dataset, key)
+        return None if whole is None else [whole[index] for index in self.indices]
+
+
+def splits(
+    train: Annotated[Any, DATASETS],
+    valid: Annotated[Any, DATASETS] = None,
+    test: Annotated[Any, DATASETS] = None,
+) -> Splits:
+    """A data set for each phase. Of one that has several splits, that phase's is taken."""
+    chosen, digests = {}, []
+    for phase, data in zip(Phase, (train, valid, test), strict=True):
+        if data is not None:
+            source = Splits.of(data)
+            is_single = source.valid is None and source.test is None
+            chosen[str(phase)] = source.train if is_single else getattr(source, phase)
+            if chosen[phase] is None:
+                raise InputError(f"The data under `{phase}` has several splits, but no {phase}.")
+            digests += [source.digest] * (phase is not Phase.TEST)
+    return Splits(**chosen, digest=None if None in digests else "".join(map(str, digests)))
+
+
+def is_stream(dataset: Any) -> bool:
+    """Whether it can only be read from its start."""
+    indexed = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
+    return isinstance(dataset, torch.utils.data.IterableDataset) or not indexed
+
+
+def is_in_memory(dataset: Any) -> bool:
+    if isinstance(dataset, torch.utils.data.Subset):
+        return is_in_memory(dataset.dataset)
+    plain = isinstance(dataset, torch.utils.data.TensorDataset | torch.Tensor | list | tuple)
+    return plain or getattr(dataset, "in_memory", False) is True
+
+
+def sample_id(dataset: Any, index: int) -> str:
+    """What a person would look for to find the sample."""
+    describe = getattr(dataset, "sample_id", None)
+    return str(describe(index)) if callable(describe) else f"sample {index}"
+
+
+def column(dataset: Any, key: str | int) -> list[Any] | None:
+    """One field of every sample, if that can be had without loading the samples."""
+    if isinstance(dataset, torch.utils.data.Subset):
+        dataset = Part(dataset.dataset, dataset.indices)
+    if isinstance(dataset, torch.utils.data.TensorDataset):
+        return list(dataset.tensors[int(key)].tolist())
+    if isinstance(dataset, list | tuple):
+        return [sample.get(key) if isinstance(sample, dict) else sample[key] for sample in dataset]
+    own = getattr(dataset, "column", None)
+    return own(key) if callable(own) else None

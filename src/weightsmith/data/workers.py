@@ -1,0 +1,98 @@
+"""Running a fetcher in worker processes, through torch's `DataLoader`."""
+
+from __future__ import annotations
+
+import functools
+import multiprocessing
+import signal
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+
+from weightsmith.data.fetching import Fetched, Fetcher, Job
+from weightsmith.data.settings import LoaderSettings
+from weightsmith.errors import WeightsmithError
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+def leave_signals_to_parent() -> None:
+    """A terminal or a scheduler signals every process, and the main one must live to save."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+
+
+class _Jobs:
+    """A sampler whose content is set before each pass."""
+
+    current: Iterable[Job] = ()
+    failure: Exception | None = None
+
+    def __iter__(self) -> Iterator[Job]:
+        try:
+            yield from self.current
+        except Exception as error:  # noqa: BLE001 - raised in its turn, after the batches before it
+            self.failure = error
+
+
+class Workers:
+    def __init__(self, fetcher: Fetcher, settings: LoaderSettings, count: int, pin: bool) -> None:
+        self._jobs = _Jobs()
+        self._settings = settings
+        self._iterator: Any = None
+        self._processes: set[Any] = set()
+        set_up = settings.worker_init.build() if settings.worker_init else None
+        self._loader = torch.utils.data.DataLoader(
+            fetcher,
+            batch_size=None,
+            sampler=self._jobs,
+            collate_fn=_unchanged,
+            num_workers=count,
+            pin_memory=pin,
+            timeout=settings.timeout,
+            prefetch_factor=settings.prefetch_factor,
+            persistent_workers=settings.persistent_workers,
+            worker_init_fn=functools.partial(_start, set_up),
+            generator=torch.Generator(),  # or it would draw from the global one
+        )
+
+    def fetch(self, jobs: Iterable[Job]) -> Iterator[Fetched]:
+        self._jobs.current = jobs
+        before = set(multiprocessing.active_children())
+        # Held back until the new workers ignore them.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        try:
+            self._iterator = iter(self._loader)
+        finally:
+            self._processes = set(multiprocessing.active_children()) - before or self._processes
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        try:
+            yield from self._iterator
+        except RuntimeError as error:
+            if "DataLoader timed out" not in str(error):
+                raise
+            raise WeightsmithError(
+                f"No batch came from the workers for {self._settings.timeout:g} s. Raise the "
+                "loader's `timeout`, or set `loaders.debug` to see where the data hangs."
+            ) from error
+        if self._jobs.failure:
+            raise self._jobs.failure
+
+    def close(self) -> None:
+        if self._iterator is not None:
+            self._iterator._shutdown_workers()  # torch has no public way
+        for process in self._processes:
+            process.kill()  # one that hangs ignores the SIGTERM that torch sent it
+            process.join()
+        self._iterator, self._processes = None, set()
+
+
+def _unchanged(fetched: Fetched) -> Fetched:
+    return fetched
+
+
+def _start(set_up: Callable[[int], None] | None, number: int) -> None:
+    leave_signals_to_parent()
+    if set_up:
+        set_up(number)

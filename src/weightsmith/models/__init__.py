@@ -1,0 +1,30 @@
+"""Models, and the families that know how to load, feed and save them."""
+
+from typing import Any
+
+from weightsmith.config.registry import Registry
+
+MODELS = Registry[Any](
+    "models",
+    "model",
+    __name__,
+    {
+        "mlp": "plain:mlp",
+        "sequential": "plain:sequential",
+        "text_encoder": "text:text_encoder",
+        "sequence_classifier": "text:sequence_classifier",
+        "causal_lm": "text:causal_lm",
+        "seq2seq_lm": "text:seq2seq_lm",
+        "image_classifier": "vision:image_classifier",
+    },
+    libraries={"torch": "plain:layers_from_torch", "torchvision": "plain:models_from_torchvision"},
+    keys="keys:ModelKeys",
+    given=("head",),
+)
+LAYERS = Registry[Any](
+    "layers",
+    "layer",
+    __name__,
+    {"sequential": "plain:sequential", "residual": "plain:Residual"},
+    libraries={"torch": "plain:layers_from_torch"},
+)

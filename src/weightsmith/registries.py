@@ -1,0 +1,86 @@
+"""Every registry, and the two things that users do with them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+
+from weightsmith import data, models, tasks, training
+from weightsmith.config.choices import folded, unknown
+from weightsmith.config.components import check_block
+from weightsmith.config.registry import Registry
+from weightsmith.config.spec import explain
+from weightsmith.errors import InputError
+from weightsmith.merging.methods import METHODS
+
+Entry = TypeVar("Entry", bound=Callable[..., Any])
+
+REGISTRIES: dict[str, Registry[Any]] = {
+    registry.name: registry
+    for registry in (
+        METHODS,
+        models.MODELS,
+        models.LAYERS,
+        tasks.TASKS,
+        tasks.LOSSES,
+        data.DATASETS,
+        data.TRANSFORMS,
+        data.SAMPLERS,
+        data.COLLATORS,
+        data.WORKER_SETUPS,
+        training.OPTIMIZERS,
+        training.OPTIMIZER_WRAPPERS,
+        training.SCHEDULERS,
+        training.GRADIENT_HANDLERS,
+        training.HOOKS,
+        training.ALLOCATION_POLICIES,
+    )
+}
+_UNLISTED = Registry[Any]("any", "object", __name__, {})
+
+
+def registry_named(kind: str) -> Registry[Any]:
+    """By its name or its noun: `optimizers` or `optimizer`."""
+    for registry in REGISTRIES.values():
+        if folded(str(kind)) in (
+            folded(registry.name),
+            folded(registry.noun),
+            folded(registry.name[:-1]),
+        ):
+            return registry
+    raise unknown("registry", kind, REGISTRIES)
+
+
+def register(kind: str, name: str | None = None) -> Callable[[Entry], Entry]:
+    """A decorator that lets configs name a class or a function: `@ws.register("tasks")`.
+
+    The name defaults to its own. Its parameters become its keys, checked by their annotations.
+    """
+    registry = registry_named(kind)
+
+    def add(entry: Entry) -> Entry:
+        registry.register(entry, name)
+        return entry
+
+    return add
+
+
+def build(kind: str | Callable[..., Any], block: Any = None, /, **given: Any) -> Any:
+    """Build a `{type: name, ...}` block of a registry, or a class from a dict of its arguments.
+
+    `given` is what a config cannot say, such as an optimizer's `model`. The block is not changed.
+    """
+    if isinstance(kind, str):
+        registry = registry_named(kind)
+    else:
+        registry, block = _UNLISTED, {**(block or {}), "type": kind}
+    try:
+        component = check_block(registry, dict(block) if isinstance(block, Mapping) else block)
+    except ValidationError as error:
+        places = ((".".join(map(str, keys)), text) for keys, text in explain(error))
+        raise InputError(
+            *(f"{place}: {text}" if place else text for place, text in places)
+        ) from error
+    return component.build(**given)

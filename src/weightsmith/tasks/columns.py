@@ -1,0 +1,104 @@
+"""Finding the input and the target among a sample's fields."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from weightsmith.data.splits import is_stream, sample_id
+from weightsmith.errors import InputError, listing, suggestion
+
+Key = str | int
+
+_ID_NAMES = ("id", "idx", "index")
+_TRIES = 20
+
+
+class Columns:
+    """The fields of a data set, as its first sample shows them."""
+
+    def __init__(self, dataset: Any) -> None:
+        sample, self._where = _first_sample(dataset)
+        self.sample = sample
+        self._is_named = isinstance(sample, Mapping)
+        if not self._is_named and not (isinstance(sample, tuple | list) and len(sample) > 1):
+            raise InputError(
+                f"{self._where} is a {type(sample).__name__}. This task needs a dict, or a pair of "
+                "input and target."
+            )
+        self.keys: list[Key] = list(sample if self._is_named else range(len(sample)))
+
+    def usual(self, names: Sequence[str]) -> Key | None:
+        """The first of these names that is a column, in any letter case."""
+        by_lower = {str(key).lower(): key for key in self.keys}
+        return next((by_lower[name.lower()] for name in names if name.lower() in by_lower), None)
+
+    def named(self, given: str | Sequence[str]) -> list[Key]:
+        found = []
+        for name in [given] if isinstance(given, str) else given:
+            if (key := self.usual([name.strip()])) is None:
+                hint = (
+                    suggestion(name, map(str, self.keys)) or f" It has: {listing(self.keys, 12)}."
+                )
+                raise InputError(f"{self._where} has no column {name!r:.60}.{hint}")
+            found.append(key)
+        return found
+
+    def target(self, given: str | Sequence[str] | None, usual: Sequence[str]) -> list[Key]:
+        if given:
+            return self.named(given)
+        if (key := self.usual(usual) if self._is_named else 1) is None:
+            raise self.missing("target", usual)
+        return [key]
+
+    def input(
+        self, given: str | Sequence[str] | None, usual: Sequence[str], target: Sequence[Key]
+    ) -> list[Key]:
+        """By default a column of a usual name, or else every other column but an id."""
+        if given:
+            return self.named(given)
+        key = self.usual(usual) if self._is_named else 0
+        rest = [k for k in self.keys if k not in target and str(k).lower() not in _ID_NAMES]
+        # In a table with columns x, z and w, `x` is only one of the features.
+        if key is not None and key not in target and (key != "x" or rest == [key]):
+            return [key]
+        if not rest:
+            raise self.missing("input", usual)
+        return rest
+
+    def missing(self, setting: str, usual: Sequence[str]) -> InputError:
+        return InputError(
+            f"{self._where} has the columns {listing(self.keys, 12)}, but none of "
+            f"{listing(usual, 9)}. Add a header row if there is none, or name the column as the "
+            f"task's `{setting}`."
+        )
+
+
+def field(sample: Any, key: Key) -> Any:
+    try:
+        value = sample[key]
+    except LookupError:
+        value = None
+    if value is None:
+        raise InputError(f"It has no value for {key!r}.")
+    return value
+
+
+def _first_sample(dataset: Any) -> tuple[Any, str]:
+    """The first that loads, as the loader may be told to go on past the others."""
+    if is_stream(dataset):
+        for sample in itertools.islice(dataset, 1):
+            return sample, "The first sample"
+    failures = []
+    for index in range(0 if is_stream(dataset) else min(_TRIES, len(dataset))):
+        try:
+            return dataset[index], sample_id(dataset, index)
+        except Exception as error:  # noqa: BLE001 - a data set may raise anything
+            failures.append(error)
+    if failures:
+        cause = f"{type(failures[0]).__name__}: {failures[0]}"
+        raise InputError(
+            f"Cannot load {sample_id(dataset, 0)}, nor the next: {cause}"
+        ) from failures[0]
+    raise InputError("The training data is empty.")

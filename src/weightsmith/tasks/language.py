@@ -1,0 +1,234 @@
+"""Language modelling: plain text, prompts, chats, and sequence to sequence."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Annotated, Any
+
+import torch
+from torch.nn import functional
+
+from weightsmith.data import DATASETS
+from weightsmith.data.collation import IGNORED
+from weightsmith.data.splits import Phase, Splits, is_stream, sample_id
+from weightsmith.errors import InputError, listing
+from weightsmith.models.family import Family
+from weightsmith.tasks.chats import Stretch, messages_in, rendered
+from weightsmith.tasks.columns import Columns, Key, field
+from weightsmith.tasks.task import Loss, Task
+
+_PROMPT_NAMES = ("instruction", "input", "prompt", "source", "question")
+_ANSWER_NAMES = ("completion", "target", "output", "response", "answer", "summary")
+_CHAT_NAMES = ("messages", "conversations", "conversation")
+
+
+class _Language(Task):
+    """The loss is the mean over the labelled tokens."""
+
+    data: Splits
+    inputs: Any
+    _input_keys: list[Key]
+
+    def loss(self, output: Any, batch: Any) -> Loss:
+        labels = batch["labels"].flatten()
+        total = functional.cross_entropy(output.flatten(0, 1).float(), labels, reduction="sum")
+        return total / (labels != IGNORED).sum().clamp(min=1)
+
+    def summarize(self, means: dict[str, float]) -> dict[str, float]:
+        return means | {"perplexity": math.exp(min(means["loss"], 700))}
+
+    def _attach(self, family: Family, device: torch.device) -> None:
+        super()._attach(family, device)
+        config = getattr(family.module, "config", None)
+        is_pair = isinstance(self, SequenceToSequence)
+        can_write = self.inputs.tokenizer is not None and hasattr(family.module, "generate")
+        if not can_write or getattr(config, "is_encoder_decoder", False) != is_pair:
+            kind = "seq2seq_lm" if is_pair else "causal_lm"
+            raise InputError(f"This task needs a model of the type {kind}, with its tokenizer.")
+
+    def _prompt(self, sample: Any, phase: Phase) -> str:
+        """Its columns that are not empty, a blank line apart."""
+        first, *rest = self._input_keys
+        texts = [_text(sample, first), *(_text(sample, key) for key in rest if sample.get(key))]
+        return str(self.transformed("\n\n".join(texts), phase))
+
+
+def _text(sample: Any, key: Key) -> str:
+    if not isinstance(value := field(sample, key), str):
+        raise InputError(f"Its {key!r} is {value!r:.40}, not a text.")
+    return value
+
+
+def _prompt_keys(
+    columns: Columns, given: str | list[str] | None, usual: Sequence[str]
+) -> list[Key]:
+    if given:
+        return columns.named(given)
+    found = [key for name in usual if (key := columns.usual([name])) is not None]
+    if [str(key).lower() for key in found[:2]] == ["instruction", "input"]:  # as Alpaca has them
+        return found[:2]
+    if len(found) > 1:
+        raise InputError(
+            f"Any of {listing(found)} may be the input. Name it as the task's `input`."
+        )
+    if not found:
+        raise columns.missing("input", usual)
+    return found
+
+
+class CausalLanguageModelling(_Language):
+    """Predict the next token, of a `text`, a `prompt` and its `completion`, or chat `messages`.
+    With `mask_prompt`, only the completion or the assistant's turns count. `pack` joins plain
+    texts and cuts them into full blocks; without it, a long one is cut off."""
+
+    def __init__(
+        self,
+        data: Annotated[Any, DATASETS],
+        input: str | list[str] | None = None,
+        target: str | None = None,
+        mask_prompt: bool = True,
+        pack: bool = False,
+        **options: Any,
+    ) -> None:
+        super().__init__(data, **options)
+        columns = Columns(self.data.train)
+        answer = columns.named(target)[0] if target else columns.usual(_ANSWER_NAMES)
+        if not input and not target and (whole := columns.usual(("input_ids", *_CHAT_NAMES))):
+            self._input_keys, answer = [whole], None
+        elif answer is None and not input and columns.usual(("prompt", "instruction")):
+            raise columns.missing("target", _ANSWER_NAMES)
+        else:
+            usual = ("text",) if answer is None else (*_PROMPT_NAMES, "text")
+            self._input_keys = _prompt_keys(columns, input, usual)
+        self._target_key = None if input and not target else answer
+        first = self._input_keys[0]
+        self._is_tokenised = first == "input_ids"
+        is_list = isinstance(columns.sample[first], list) or first in _CHAT_NAMES
+        self._is_chat = is_list and not self._is_tokenised
+        self._masks_prompt = mask_prompt
+        self._packs = pack
+        if pack and (
+            self._is_tokenised or self._is_chat or self._target_key or is_stream(self.data.train)
+        ):
+            raise InputError("`pack` is for plain texts in map-style data. Remove it.")
+
+    def prepare(self, sample: Any, phase: Phase) -> Any:
+        if self._is_tokenised:
+            tokens = torch.as_tensor(field(sample, "input_ids"))
+            unpadded = torch.as_tensor(sample.get("attention_mask", [1] * len(tokens))).bool()
+            ids = tokens[unpadded].tolist()
+            labels = torch.as_tensor(sample.get("labels", tokens))[unpadded].tolist()
+        else:
+            ids, labels = self._labelled(sample, phase)
+        ids, labels = ids[: self.inputs.max_tokens], labels[: self.inputs.max_tokens]
+        if all(label == IGNORED for label in labels[1:]):
+            raise InputError(
+                f"It has nothing to predict within its first {len(ids)} tokens. If its prompt is "
+                "that long, raise the model's `max_tokens`."
+            )
+        # Each position is labelled with the token that follows it.
+        return {
+            "input_ids": ids,
+            "attention_mask": [1] * len(ids),
+            "labels": [*labels[1:], IGNORED],
+        }
+
+    def forward(self, model: torch.nn.Module, batch: Any) -> Any:
+        mask = batch["attention_mask"]
+        return model(input_ids=batch["input_ids"], attention_mask=mask, use_cache=False).logits
+
+    def _labelled(self, sample: Any, phase: Phase) -> tuple[list[int], list[int]]:
+        tokenizer = self.inputs.tokenizer
+        answers: Sequence[Stretch]
+        if self._is_chat:
+            keys = filter(None, [*self._input_keys, self._target_key])
+            text, answers = rendered(
+                tokenizer, [m for k in keys for m in messages_in(field(sample, k))]
+            )
+        else:
+            prompt = self._prompt(sample, phase)
+            text = prompt + (_text(sample, self._target_key) if self._target_key else "")
+            answers = [(len(prompt) if self._target_key else 0, len(text))]
+        # As one text, since tokens may span the joint. A template writes its own special tokens.
+        encoded = tokenizer(
+            text, add_special_tokens=not self._is_chat, return_offsets_mapping=True, verbose=False
+        )
+        ids = list(encoded["input_ids"])
+        if "offset_mapping" not in encoded:
+            raise InputError(
+                "The tokenizer gives no offsets. Use its fast version, tokenizer.json."
+            )
+        counted = [
+            not self._masks_prompt or any(end > low and start < high for low, high in answers)
+            for start, end in encoded["offset_mapping"]
+        ]
+        if not self._is_chat and (end := tokenizer.eos_token_id) is not None:
+            kept = len(ids) - (ids[-1:] == [end])
+            ids, counted = [*ids[:kept], end], [*counted[:kept], True]
+        return ids, [
+            token if counts else IGNORED for token, counts in zip(ids, counted, strict=True)
+        ]
+
+    def _attach(self, family: Family, device: torch.device) -> None:
+        super()._attach(family, device)
+        if self._is_chat and not self.inputs.tokenizer.chat_template:
+            raise InputError(
+                "The data holds chats, but the tokenizer has no chat template. Use the model's "
+                "chat version, or name that version as the model's `tokenizer`."
+            )
+        if self._packs:
+            self._packs = False
+            splits = {phase: getattr(self.data, phase) for phase in Phase}
+            packed: dict[str, Any] = {
+                str(p): self._packed(x, p) for p, x in splits.items() if x is not None
+            }
+            self.data, self._is_tokenised = replace(self.data, **packed), True
+
+    def _packed(self, dataset: Any, phase: Phase) -> list[Mapping[str, torch.Tensor]]:
+        texts = []
+        for index in range(len(dataset)):
+            try:
+                texts.append(
+                    torch.tensor(self._labelled(dataset[index], phase)[0], dtype=torch.int32)
+                )
+            except InputError as error:
+                raise InputError(f"Cannot load {sample_id(dataset, index)}: {error}") from error
+        blocks = torch.cat(texts).split(self.inputs.max_tokens)
+        return [{"input_ids": block} for block in blocks if len(block) > 1]
+
+
+class SequenceToSequence(_Language):
+    """Write a target text for an input text, with an encoder-decoder. `prefix` begins inputs."""
+
+    def __init__(
+        self,
+        data: Annotated[Any, DATASETS],
+        input: str | list[str] | None = None,
+        target: str | None = None,
+        prefix: str = "",
+        **options: Any,
+    ) -> None:
+        super().__init__(data, **options)
+        columns = Columns(self.data.train)
+        (self._target_key,) = columns.target(target, _ANSWER_NAMES)
+        self._input_keys = _prompt_keys(columns, input, (*_PROMPT_NAMES, "text"))
+        self._prefix = prefix
+
+    def prepare(self, sample: Any, phase: Phase) -> Any:
+        source = self.inputs(self._prefix + self._prompt(sample, phase))
+        target = self.inputs.tokenizer(
+            text_target=_text(sample, self._target_key),
+            truncation=True,
+            max_length=self.inputs.max_tokens,
+        )
+        return {key: source[key] for key in ("input_ids", "attention_mask")} | {
+            "labels": target["input_ids"]
+        }
+
+    def forward(self, model: torch.nn.Module, batch: Any) -> Any:
+        return model(**batch, use_cache=False).logits
+
+    def tokens(self, batch: Any) -> int:
+        return super().tokens(batch) + int(self.weight(batch))

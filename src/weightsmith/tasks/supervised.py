@@ -1,0 +1,262 @@
+"""Classification and regression, of vectors, images or text."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from typing import Annotated, Any
+
+import numpy as np
+import torch
+
+from weightsmith.data import DATASETS
+from weightsmith.data.splits import Phase, Splits, column, is_stream, sample_id
+from weightsmith.data.transforms import to_tensor
+from weightsmith.errors import InputError, listing, suggestion
+from weightsmith.models.family import Family, Head
+from weightsmith.tasks import LOSSES, losses
+from weightsmith.tasks.columns import Columns, Key, field
+from weightsmith.tasks.task import INPUT_NAMES, Loss, Task
+from weightsmith.weights.naming import natural_order
+
+Criterion = Annotated[Callable[[Any, Any], Any], LOSSES]
+
+_TARGET_NAMES = ("label", "target", "labels", "class", "category", "score", "y")
+
+
+class _Supervised(Task):
+    """A batch is a pair of inputs and targets."""
+
+    data: Splits
+
+    def __init__(
+        self,
+        data: Annotated[Any, DATASETS],
+        input: str | list[str] | None = None,
+        target: str | list[str] | None = None,
+        loss: Criterion | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(data, **options)
+        if getattr(loss, "reduction", None) == "sum":
+            raise InputError(
+                "A loss must be a mean, or a value for each sample. Remove `reduction`."
+            )
+        self.criterion = loss
+        columns = Columns(self.data.train)
+        self._example = columns.sample
+        self._target_keys = columns.target(target, _TARGET_NAMES)
+        self._input_keys = columns.input(input, INPUT_NAMES, self._target_keys)
+
+    def prepare(self, sample: Any, phase: Phase) -> Any:
+        return self.inputs(self.transformed(self._input(sample), phase)), self._target(sample)
+
+    def forward(self, model: torch.nn.Module, batch: Any) -> Any:
+        inputs = batch[0]
+        try:
+            output = model(**inputs) if isinstance(inputs, dict) else model(inputs)
+        except RuntimeError as error:
+            if not re.search(r"shapes|size|dtype|dimension|[Ee]xpected", str(error)):
+                raise
+            shape = f" of shape {list(inputs.shape)}" if hasattr(inputs, "shape") else ""
+            raise InputError(
+                f"The model cannot take a batch{shape}: {error}. Make the model's sizes fit the "
+                "data, or add to the task's `preprocess`."
+            ) from error
+        return getattr(output, "logits", output)
+
+    def weight(self, batch: Any) -> float:
+        return int(batch[1].shape[0])
+
+    def length(self, sample: Any) -> int:
+        return super().length(tuple(sample[key] for key in self._input_keys))
+
+    def _attach(self, family: Family, device: torch.device) -> None:
+        super()._attach(family, device)
+        if isinstance(self.criterion, torch.nn.Module):
+            self.criterion.to(device)
+
+    def _input(self, sample: Any) -> Any:
+        if len(self._input_keys) > 1:
+            if self.inputs.tokenizer is not None:
+                return tuple(field(sample, key) for key in self._input_keys)
+            return torch.tensor([_number(sample, key) for key in self._input_keys])
+        value = field(sample, self._input_keys[0])
+        if isinstance(value, np.ndarray):
+            value = torch.as_tensor(value)
+        if isinstance(value, torch.Tensor):
+            # Other integers may be ids for an embedding.
+            return to_tensor(value) if value.dtype in (torch.uint8, torch.float64) else value
+        if self.inputs.tokenizer is not None or not isinstance(value, str | float | int | list):
+            return value
+        return to_tensor(
+            value if isinstance(value, list) else [_number(sample, self._input_keys[0])]
+        )
+
+    def _target(self, sample: Any) -> Any:
+        raise NotImplementedError
+
+
+def _number(sample: Any, key: Key) -> float:
+    try:
+        number = float(value := field(sample, key))
+    except InputError:
+        raise
+    except (TypeError, ValueError):
+        number = math.nan
+    if not math.isfinite(number):
+        raise InputError(
+            f"Its {key!r} is {value!r:.40}, not a number. For text, use a text model; to leave a "
+            "column out, name the others as the task's `input`."
+        )
+    return number
+
+
+class Classification(_Supervised):
+    """One class for each sample. Labels are names or numbers; `labels` fixes their order."""
+
+    monitor = "accuracy"
+
+    def __init__(
+        self,
+        data: Annotated[Any, DATASETS],
+        labels: list[str | int] | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(data, **options)
+        if len(self._target_keys) > 1:
+            raise InputError("Classification has one `target` column. Name only that.")
+        train = self.data.train
+        classes = [_label(name) for name in getattr(train, "classes", None) or ()]
+        given = [_label(name) for name in labels or ()]
+        # The names that whole numbers in the data stand for, whatever order the model has.
+        self._places = classes or ([] if any(map(str.isdecimal, given)) else given)
+        values = (
+            None if given or classes or is_stream(train) else column(train, self._target_keys[0])
+        )
+        self._set_labels(given or classes or _labels_among(values or ()))
+
+    def loss(self, output: Any, batch: Any) -> Loss:
+        if output.ndim != 2 or output.shape[1] < max(2, len(self.labels)):
+            raise InputError(
+                f"The model gives an output of shape {list(output.shape)}, but there are "
+                f"{len(self.labels) or 'several'} classes. It must give a score for each."
+            )
+        try:
+            return (self.criterion or losses.cross_entropy)(output.float(), batch[1])
+        except IndexError as error:
+            raise InputError(
+                f"{error} The model has {output.shape[1]} outputs. Add more."
+            ) from error
+
+    def metrics(self, output: Any, batch: Any) -> Mapping[str, Any]:
+        return {"accuracy": output.argmax(-1) == batch[1]}
+
+    def weight(self, batch: Any) -> float:
+        weights = getattr(self.criterion, "weight", None)
+        if weights is None:
+            return super().weight(batch)
+        return float(weights.cpu()[batch[1].cpu()].sum())  # what torch divides by
+
+    def _head(self, is_needed: bool) -> Head | None:
+        if is_needed and not self.labels:
+            if is_stream(train := self.data.train):
+                raise InputError("A stream does not tell its classes. List them as `labels`.")
+            self._set_labels(_labels_among(_loadable(train, self._target_keys[0])))
+        return Head(len(self.labels), self.labels) if self.labels else None
+
+    def _attach(self, family: Family, device: torch.device) -> None:
+        super()._attach(family, device)
+        if family.head and family.head.labels:
+            self._set_labels(list(family.head.labels))
+        for phase in Phase.VALID, Phase.TEST:
+            dataset = getattr(self.data, phase)
+            values = None if dataset is None else column(dataset, self._target_keys[0])
+            for index, value in enumerate(values or ()):
+                try:
+                    self._class_of(value)
+                except InputError as error:
+                    raise InputError(f"{sample_id(dataset, index)} of {phase}: {error}") from error
+
+    def _set_labels(self, labels: list[str]) -> None:
+        self.labels = tuple(labels)
+        self._numbers = {label: number for number, label in enumerate(labels)}
+        if len(self._numbers) < len(labels):
+            raise InputError("`labels` names a class twice. Remove one.")
+
+    def _target(self, sample: Any) -> Any:
+        return self._class_of(field(sample, self._target_keys[0]))
+
+    def _class_of(self, value: Any) -> int:
+        value = value.item() if hasattr(value, "item") else value
+        if type(value) is int and value >= 0 and not self.labels:
+            return value
+        if type(value) is int and 0 <= value < len(self._places):
+            value = self._places[value]
+        if value is None or not (label := _label(value)):
+            raise InputError("It has no label. Give it one, or leave that split out.")
+        if label not in self._numbers:
+            hint = (
+                suggestion(label, self.labels)
+                or f" Those are: {listing(self.labels, 8) or 'none'}."
+            )
+            raise InputError(
+                f"Its label {label!r:.60} is not among the classes of the training data.{hint} "
+                "To name the classes, set the task's `labels`."
+            )
+        return self._numbers[label]
+
+
+def _loadable(dataset: Any, key: Key) -> Iterator[Any]:
+    for index in range(len(dataset)):
+        with suppress(Exception):  # it is reported when its batch is loaded
+            yield dataset[index][key]
+
+
+def _labels_among(values: Iterable[Any]) -> list[str]:
+    found = {_label(value) for value in values if value is not None} - {""}
+    if len(found) == 1:
+        raise InputError(
+            f"Every training sample has the label {found.pop()!r:.60}. Check the data."
+        )
+    if "0" in found and all(label.isdecimal() and len(label) < 7 for label in found):
+        return [str(number) for number in range(max(map(int, found)) + 1)]
+    return sorted(found, key=lambda label: (natural_order(label), label))
+
+
+def _label(value: Any) -> str:
+    """One spelling for 1, "1" and "1.0"."""
+    text = str(value.item() if hasattr(value, "item") else value).strip()
+    return text.partition(".")[0] if re.fullmatch(r"-?\d+\.0*", text) else text
+
+
+class Regression(_Supervised):
+    """One or several numbers for each sample."""
+
+    def loss(self, output: Any, batch: Any) -> Loss:
+        return (self.criterion or losses.mse)(_shaped(output, batch[1]), batch[1])
+
+    def metrics(self, output: Any, batch: Any) -> Mapping[str, Any]:
+        errors = _shaped(output, batch[1]) - batch[1]
+        return {"mae": errors.abs(), "mse": errors.square()}
+
+    def _head(self, is_needed: bool) -> Head | None:
+        return Head(sum(np.asarray(self._example[key]).size for key in self._target_keys))
+
+    def _target(self, sample: Any) -> Any:
+        value = field(sample, self._target_keys[0])
+        if len(self._target_keys) == 1 and np.ndim(value):
+            return torch.as_tensor(value).float()
+        return torch.tensor([_number(sample, key) for key in self._target_keys])
+
+
+def _shaped(output: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+    """Never broadcast, which would compare every output with every target."""
+    if output.numel() != target.numel():
+        raise InputError(
+            f"The model gives an output of shape {list(output.shape)}, and the target has "
+            f"{list(target.shape)}. Make the model's last size fit."
+        )
+    return output.float().reshape(target.shape)

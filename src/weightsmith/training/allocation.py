@@ -1,0 +1,42 @@
+"""Policies that give a model's layers to the stages of a pipeline: how many each stage gets."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from weightsmith.errors import InputError
+
+
+def uniform(layers: Sequence[torch.nn.Module], stages: int) -> list[int]:
+    """The same number of layers for each stage, as nearly as can be."""
+    _check(layers, stages)
+    each, spare = divmod(len(layers), stages)
+    return [each + (stage < spare) for stage in range(stages)]
+
+
+def by_parameters(layers: Sequence[torch.nn.Module], stages: int) -> list[int]:
+    """As few parameters as can be on the largest stage."""
+    _check(layers, stages)
+    costs = [sum(x.numel() for x in layer.parameters()) for layer in layers]
+
+    def filled(limit: int) -> list[int]:
+        counts, load = [0], 0
+        for number, cost in enumerate(costs):
+            is_needed = len(costs) - number <= stages - len(counts)  # by a stage still empty
+            if counts[-1] and (load + cost > limit or is_needed):
+                counts, load = [*counts, 0], 0
+            counts[-1], load = counts[-1] + 1, load + cost
+        return counts
+
+    low, high = max(costs), sum(costs)
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (low, middle) if len(filled(middle)) <= stages else (middle + 1, high)
+    return filled(low)
+
+
+def _check(layers: Sequence[torch.nn.Module], stages: int) -> None:
+    if not 0 < stages <= len(layers):
+        raise InputError(f"{len(layers)} layers cannot fill {stages} stages. Use fewer stages.")

@@ -1,0 +1,269 @@
+"""`ws.train`: from a config to a finished run."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from weightsmith.config.components import Component, check_block, described
+from weightsmith.config.composing import Source, compose
+from weightsmith.config.documents import Document
+from weightsmith.config.spec import validate
+from weightsmith.data.loader import Batches
+from weightsmith.data.randomness import Stream, derive
+from weightsmith.data.splits import Phase
+from weightsmith.errors import InputError, warn
+from weightsmith.models.family import Family
+from weightsmith.models.keys import build_family
+from weightsmith.profiling.spans import Profile, span
+from weightsmith.tasks.hook import EVENTS
+from weightsmith.tasks.task import Task
+from weightsmith.training import OPTIMIZERS, bad_samples
+from weightsmith.training.checkpoints.changes import check_changes
+from weightsmith.training.checkpoints.keeper import Keeper, machine
+from weightsmith.training.checkpoints.store import Store
+from weightsmith.training.devices import find_device, seeder
+from weightsmith.training.folder import (
+    CHECKPOINTS,
+    METRICS,
+    MODEL,
+    check_folder,
+    export,
+    locked,
+    refuse_to_replace,
+)
+from weightsmith.training.loop import Loop
+from weightsmith.training.metrics import MetricsFile, tensorboard_writer
+from weightsmith.training.optimizers import Updater, build_optimizers
+from weightsmith.training.progress import Progress, summary
+from weightsmith.training.run import Run
+from weightsmith.training.scheduling import Schedule
+from weightsmith.training.settings import Export, Mode, TrainConfig
+from weightsmith.training.signals import Interruption
+from weightsmith.training.stepping import Stepper
+from weightsmith.training.stopping import EarlyStopping, Limits
+
+_LOWER_IS_BETTER = re.compile(r"loss|error|perplexity|(?<![a-z])(r?mse|mae|[wc]er|ppl)(?![a-z])")
+
+
+def train(
+    config: Source | None = None,
+    /,
+    *overrides: str,
+    out: str | os.PathLike[str],
+    quiet: bool = False,
+    **keys: Any,
+) -> Run:
+    """Train a model in the folder `out`, or go on from the latest checkpoint there.
+
+    `config` is a YAML file or a mapping. `keys` are laid over it, and may be live objects: a model,
+    a task, hooks. Then come `overrides`, such as `"optimizer.lr=1e-4"`. On SIGTERM or Ctrl-C it
+    saves, and then lets the signal take its course.
+    """
+    run = run_training(config, overrides, keys, Path(out).expanduser(), quiet)
+    if not quiet and run.stop_reason:
+        print("\n".join(summary(run)))
+    return run
+
+
+def run_training(
+    source: Source | None, overrides: Sequence[str], keys: dict[str, Any], folder: Path, quiet: bool
+) -> Run:
+    profile, interruption = Profile(), Interruption()
+    with ExitStack() as outer, profile.recording(), ExitStack() as resources:
+        with span("set-up"):
+            document = compose({} if source is None else source, keys, overrides=overrides)
+            config = validate(TrainConfig, document)
+            _check_early(config, document, folder)
+            family, loop, stored = _assemble(
+                config, folder, profile, interruption, resources, quiet
+            )
+        outer.enter_context(interruption.deferring())
+        run = loop.run
+        try:
+            loop.progress.start()
+            run._emit("on_train_start")
+            if stored:
+                loop.keeper.restore_hooks(stored)
+                loop.progress.say(f"Resuming from step {run.step:,}.")
+            if loop.train():
+                run._emit("on_train_end")
+                with span("export"):
+                    export(family, folder)
+                loop.keeper.mark_finished()
+            else:
+                run.stop_reason = None
+                loop.progress.say(f"Saved step {run.step:,}. The same command goes on from there.")
+        except BaseException as error:
+            run.error = error
+            _tell_hooks(run)
+            raise
+        bad_samples.report(run)
+    return run
+
+
+def _tell_hooks(run: Run) -> None:
+    """One hook's failure must hide neither the first error nor the other hooks' turn."""
+    for call in run._calls["on_failure"]:
+        try:
+            call(run)
+        except Exception as error:  # noqa: BLE001
+            warn(f"An `on_failure` hook failed too: {type(error).__name__}: {error}")
+
+
+def _check_early(config: TrainConfig, document: Document, folder: Path) -> None:
+    if os.environ.get("WORLD_SIZE", "1") != "1":
+        raise InputError("This version trains in one process. Start it without torchrun.")
+    try:
+        find_device(config.device)
+    except InputError as error:
+        raise InputError(f"{document.where('device')}: {error}") from error
+    if config.log.tensorboard:
+        tensorboard_writer()
+    check_folder(folder)
+
+
+def _assemble(
+    config: TrainConfig,
+    folder: Path,
+    profile: Profile,
+    interruption: Interruption,
+    resources: ExitStack,
+    quiet: bool,
+) -> tuple[Family, Loop, Any]:
+    """Build every part, and only then touch the folder."""
+    device = find_device(config.device)
+    task, family = _task_and_family(config, device)
+    scores_itself = type(task).evaluate is not Task.evaluate and task.data is None
+    loaders: dict[Phase, Batches] = {}
+    for phase in [Phase.TRAIN] if scores_itself else filter(task._has, Phase):
+        loader = task._loader(phase, config.loaders.of(phase), config.seed, device)
+        loaders[phase] = resources.enter_context(closing(loader))
+    handlers = [handler.build() for handler in config.gradient_handlers]
+    hooks = [_hook(hook) for hook in config.hooks]
+    limits = Limits(
+        config.stop,
+        loaders[Phase.TRAIN],
+        config.loaders.train.step_size,
+        can_stop_itself=any(isinstance(hook, EarlyStopping) for hook in hooks),
+    )
+    monitor = _monitor(config, task)
+    lengths = limits.total_steps, loaders[Phase.TRAIN].steps
+    updaters = _updaters(config, family.module, *lengths, higher_is_better=monitor[1])
+    optimizers = {updater.name or "main": updater.optimizer for updater in updaters}
+    run = task.run = Run(
+        folder, family.module, task, optimizers, device, [task, *handlers, *hooks], profile
+    )
+    run._monitor = monitor
+    _check_validation(config, task, updaters)
+    model = torch.compile(family.module) if config.compile else family.module
+    stepper = Stepper(run, model, updaters, handlers, config.precision)
+    header = {
+        "config": described(config),
+        "facts": _facts(config, task, family, loaders[Phase.TRAIN], updaters),
+        "machine": machine(device),
+    }
+    store = Store(folder / CHECKPOINTS)
+    keeper = Keeper(run, stepper, store, config.checkpoint, header, family.adapter is not None)
+
+    resources.enter_context(locked(folder))
+    if stored := store.latest():
+        check_changes(folder, stored.header, keeper.header)
+        keeper.restore(stored)
+    else:
+        refuse_to_replace(folder, [MODEL])
+    kept = stored.header["metrics_bytes"] if stored else 0
+    metrics = MetricsFile(folder / METRICS, kept, run.step, config.log.tensorboard)
+    resources.enter_context(closing(metrics))
+    progress = resources.enter_context(closing(Progress(run, limits, quiet)))
+    loop = Loop(run, config, loaders, stepper, limits, keeper, metrics, progress, interruption)
+    return family, loop, stored
+
+
+def _task_and_family(config: TrainConfig, device: torch.device) -> tuple[Task, Family]:
+    seed = seeder(device)
+    seed(derive(config.seed, Stream.SET_UP, 0))
+    task = config.task.build()
+    if not isinstance(task, Task):
+        raise InputError(f"A task is a subclass of `ws.Task`, not a {type(task).__name__}.")
+    task._has(Phase.TRAIN)
+    with config.task.blamed():
+        head = task._head(is_needed=not config.model.is_live and config.model.takes("head"))
+    seed(derive(config.seed, Stream.SET_UP, 1))  # the same start, whatever the task drew
+    family = build_family(config.model, head)
+    family.module.to(device).train()
+    if config.activation_checkpointing:
+        family.checkpoint_activations()
+    with config.task.blamed():
+        task._attach(family, device)
+    return task, family
+
+
+def _hook(component: Component) -> Any:
+    hook = component.build()
+    near_misses = [name for name in dir(hook) if name.startswith("on_") and name not in EVENTS]
+    if near_misses or not any(hasattr(hook, event) for event in EVENTS):
+        found = (
+            f"has `{near_misses[0]}`, which is never called"
+            if near_misses
+            else "has no method to call"
+        )
+        raise InputError(
+            f"The hook {type(hook).__name__} {found}. The events are: {', '.join(EVENTS)}."
+        )
+    return hook
+
+
+def _updaters(
+    config: TrainConfig,
+    model: torch.nn.Module,
+    total_steps: int | None,
+    steps_per_epoch: int | None,
+    higher_is_better: bool,
+) -> list[Updater]:
+    components = config.optimizers or {"": config.optimizer or check_block(OPTIMIZERS, "adamw")}
+    updaters = build_optimizers(components, model)
+    for updater, component in zip(updaters, components.values(), strict=True):
+        if scheduler := getattr(component.settings, "scheduler", None) or config.scheduler:
+            with scheduler.blamed():
+                updater.schedule = Schedule(
+                    scheduler, updater.inner, total_steps, steps_per_epoch, higher_is_better
+                )
+    return updaters
+
+
+def _check_validation(config: TrainConfig, task: Task, updaters: Sequence[Updater]) -> None:
+    follows = any(updater.schedule and updater.schedule.follows_score for updater in updaters)
+    if (follows or config.checkpoint.export is Export.BEST) and not task._has(Phase.VALID):
+        what = "The scheduler" if follows else "`export: best`"
+        raise InputError(f"{what} needs validation data. Set the task's `valid_fraction`.")
+
+
+def _monitor(config: TrainConfig, task: Task) -> tuple[str, bool]:
+    """The score's name, and whether higher is better."""
+    name, mode = (
+        (config.evaluate.monitor or task.monitor).removeprefix("valid/"),
+        config.evaluate.mode,
+    )
+    return f"valid/{name}", mode is Mode.MAX if mode else not _LOWER_IS_BETTER.search(name.lower())
+
+
+def _facts(
+    config: TrainConfig, task: Task, family: Family, loader: Batches, updaters: Sequence[Updater]
+) -> dict[str, Any]:
+    """What the config does not show, but a resumed run must find as it was."""
+    lengths = [updater.schedule.length for updater in updaters if updater.schedule]
+    live = [c.entry for c in (config.optimizer, *config.optimizers.values()) if c and c.is_live]
+    return {
+        "the training data's size": loader.samples,
+        "the data's checksum": task.data.digest if task.data else None,
+        "the labels": described(family.head.labels) if family.head else None,
+        "the schedule's length": lengths[0] if len(lengths) == 1 else lengths,
+        "the optimizer's settings": [described(getattr(x, "defaults", None)) for x in live] or None,
+    }

@@ -1,0 +1,32 @@
+"""Keeping count of the samples that fail to load."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from weightsmith.errors import InputError, counted, warn
+from weightsmith.training.run import Run
+
+_SHOWN = 20
+
+
+def record(run: Run, bad: Sequence[tuple[str, str]], budget: int) -> None:
+    """A sample that fails in every epoch counts once."""
+    own = run.bad_samples.setdefault(str(run.phase), {})
+    own.update(bad)
+    if len(own) > budget:
+        raise InputError(
+            f"{counted(len(own), 'sample')} of {run.phase} failed to load, over the budget of "
+            f"{budget}. Mend them, or raise `bad_samples.budget`. {_listed(own)}"
+        )
+
+
+def report(run: Run) -> None:
+    for phase, own in run.bad_samples.items():
+        fate = "not trained on" if phase == "train" else "left out of its scores"
+        warn(f"{counted(len(own), 'sample')} of {phase} failed to load, {fate}. {_listed(own)}")
+
+
+def _listed(causes: dict[str, str]) -> str:
+    shown = [f"{name}: {cause:.200}" for name, cause in list(causes.items())[:_SHOWN]]
+    return " | ".join(shown + [f"and {len(causes) - _SHOWN:,} more"] * (len(causes) > _SHOWN))

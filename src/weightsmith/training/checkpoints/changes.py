@@ -1,0 +1,75 @@
+"""How a config differs from the one that a checkpoint was made with."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from weightsmith.errors import InputError, WeightsmithNote, warn
+
+# These change when, where or how fast the run works, but not what it is meant to learn.
+_HARMLESS = re.compile(
+    r"(stop|log|checkpoint|hooks|device|compile|activation_checkpointing|parallel|variables"
+    r"|evaluate\.(every_steps|every_epochs|at_start)|loaders\.(valid|test|debug)"
+    r"|loaders\.train\.(num_workers|pin_memory|timeout|prefetch_factor|persistent_workers"
+    r"|micro_batch_size|worker_init|bad_samples))(\..*)?"
+)
+_ADVICE = {
+    "the schedule's length": " To train for longer on the old schedule, set the scheduler's "
+    "`schedule_steps` to the old length."
+}
+
+
+def check_changes(folder: Path, old: Mapping[str, Any], new: Mapping[str, Any]) -> None:
+    """Refuse to resume if the meaning has changed, and otherwise say what has.
+
+    Each side has the `config`, `facts` that must hold, and a `machine` that may differ.
+    """
+    digests = [side["facts"].get("the data's checksum") for side in (old, new)]
+    has_same_data = digests[0] is not None and digests[0] == digests[1]
+    refused: list[str] = []
+    allowed: list[str] = []
+    for key, line in _differences(old["config"], new["config"]):
+        is_moved = has_same_data and key.startswith("task.data.")
+        # The length itself is among the facts.
+        is_harmless = is_moved or _HARMLESS.fullmatch(key) or key.endswith(".schedule_steps")
+        is_harmless = is_harmless or (key.startswith("evaluate.") and not old["has_best"])
+        (allowed if is_harmless else refused).append(line)
+    facts = {key: value for key, value in new["facts"].items() if key in old["facts"]}
+    changed = dict(_differences({key: old["facts"][key] for key in facts}, facts))
+    if refused or changed:
+        advice = "" if refused else "".join(_ADVICE.get(key, "") for key in changed)
+        raise InputError(
+            f"{folder} was started with other settings, so going on would give neither run. "
+            f"Undo these changes, or choose a new folder.{advice}",
+            *refused,
+            *changed.values(),
+            *(f"{line} (this one is allowed)" for line in allowed),
+        )
+    for line in allowed:
+        warn(f"The config has changed. {line}", WeightsmithNote)
+    for _, line in _differences(old["machine"], new["machine"]):
+        warn(f"Rounding may differ from an unbroken run's. {line}", WeightsmithNote)
+
+
+def _differences(old: Any, new: Any) -> Iterator[tuple[str, str]]:
+    before, after = dict(_leaves(old, "")), dict(_leaves(new, ""))
+    for key in before | after:
+        if key not in before or key not in after or before[key] != after[key]:
+            texts = (
+                json.dumps(side[key]) if key in side else "(default)" for side in (before, after)
+            )
+            yield key, f"{key}: {' -> '.join(f'{text:.100}' for text in texts)}"
+
+
+def _leaves(value: Any, key: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, list) and any(isinstance(item, dict) for item in value):
+        value = dict(enumerate(value))
+    if isinstance(value, dict):
+        for name, item in value.items():
+            yield from _leaves(item, f"{key}.{name}" if key else name)
+    else:
+        yield key, value

@@ -1,0 +1,177 @@
+"""Putting a run's state into a checkpoint, and taking it out again."""
+
+from __future__ import annotations
+
+import hashlib
+from collections import Counter
+from dataclasses import asdict
+from typing import Any
+
+import torch
+
+from weightsmith.data.splits import Phase
+from weightsmith.errors import InputError, NonFiniteError, listing, warn
+from weightsmith.training.checkpoints.store import Store, Stored, raw_bytes
+from weightsmith.training.run import Run, State
+from weightsmith.training.settings import Saving
+from weightsmith.training.stepping import Stepper
+from weightsmith.training.timers import Timer
+
+
+class Keeper:
+    def __init__(
+        self,
+        run: Run,
+        stepper: Stepper,
+        store: Store,
+        settings: Saving,
+        header: dict[str, Any],
+        has_adapter: bool,
+    ) -> None:
+        self._run = run
+        self._store = store
+        self._settings = settings
+        self._stepper = stepper
+        self._saved: State | None = None
+        # The base under an adapter is loaded afresh each time, so only its checksum is stored.
+        named = run.model.named_parameters(remove_duplicate=False)
+        self._base = {name: x for name, x in named if has_adapter and not x.requires_grad}
+        self._versions = {name: x._version for name, x in self._base.items()}
+        self.header = header
+        if self._base:
+            digest = hashlib.sha256()
+            for tensor in dict.fromkeys(self._base.values()):
+                digest.update(raw_bytes(tensor))
+            header["facts"]["the base model's checksum"] = digest.hexdigest()
+
+    def save(self, metrics_bytes: int) -> None:
+        run = self._run
+        if self._saved == run._state and not run._save_is_due:
+            return
+        trained = ((name, x) for name, x in run.model.named_parameters() if x.requires_grad)
+        if broken := [name for name, x in trained if not x.isfinite().all()]:
+            raise NonFiniteError(
+                f"By step {run.step:,}, there is a NaN or an infinity in {listing(broken, 3)}, so "
+                "nothing is saved. Lower the learning rate, check the data, or add the gradient "
+                "handler skip_nonfinite."
+            )
+        weights = run.model.state_dict()
+        for name, parameter in self._base.items():
+            if parameter._version == self._versions[name]:
+                del weights[name]
+        parts = {
+            "model": weights,
+            "optimizers": {
+                name: part.state_dict() for name, part in self._optimizer_parts().items()
+            },
+            "hooks": {name: hook.state_dict() for name, hook in self._stateful_hooks().items()},
+            "run": {
+                "state": asdict(run._state),
+                "timers": {str(phase): asdict(timer) for phase, timer in run.timers.items()},
+                "means": run._means.state_dict(),
+                "training": [name for name, module in run.model.named_modules() if module.training],
+                "groups": self._groups(),
+                "frozen": [name for name, x in run.model.named_parameters() if not x.requires_grad],
+            },
+        }
+        has_best = run.best_step is not None
+        header = {**self.header, "metrics_bytes": metrics_bytes, "has_best": has_best}
+        run.checkpoint = self._store.write(run.step, header, parts)
+        self._saved = State(**asdict(run._state))
+        best = run.best_step if self._settings.keep_best else None
+        self._store.prune(self._settings.keep_last, best)
+        run._emit("after_save")
+
+    def restore(self, stored: Stored) -> None:
+        """All but the hooks, which may need their `on_train_start` first."""
+        run, parts = self._run, stored.read("run")["run"]
+        self._load_weights(stored)
+        run._state, self._saved = State(**parts["state"]), State(**parts["state"])
+        run.timers = {Phase(phase): Timer(**timer) for phase, timer in parts["timers"].items()}
+        run._means.load_state_dict(parts["means"])
+        # A hook may have changed these along the way.
+        training, frozen = set(parts["training"]), set(parts["frozen"])
+        for name, module in run.model.named_modules():
+            module.training = name in training
+        for name, parameter in run.model.named_parameters():
+            parameter.requires_grad_(name not in frozen)
+        for updater in self._stepper.updaters:
+            for names in parts["groups"].get(updater.name, [])[len(updater.inner.param_groups) :]:
+                updater.inner.add_param_group({"params": [*map(run.model.get_parameter, names)]})
+        states = stored.read("optimizers")["optimizers"]
+        for name, part in self._optimizer_parts().items():
+            try:
+                part.load_state_dict(states[name])
+            except (ValueError, KeyError) as error:
+                raise InputError(
+                    f"The {name} does not fit {stored.folder}: {error}. Make it as it was, or "
+                    "choose a new folder."
+                ) from error
+        run.checkpoint = stored.folder
+        # A run that was killed on its way to a requested stop still ends there.
+        if self._store.finished_step() == run.step:
+            run._state.asked_to_stop = self._saved.asked_to_stop = None
+        run.stop_reason = run._state.asked_to_stop
+
+    def mark_finished(self) -> None:
+        self._store.mark_finished(self._run.step)
+
+    def restore_hooks(self, stored: Stored) -> None:
+        states = stored.read("hooks")["hooks"]
+        for name, hook in self._stateful_hooks().items():
+            if states.get(name):
+                hook.load_state_dict(states[name])
+        self._run._emit("after_load")
+
+    def load_best_weights(self) -> None:
+        step = self._run.best_step
+        if step is not None and step != self._run.step:
+            if stored := self._store.latest(step):
+                self._load_weights(stored)
+            else:
+                warn(f"The best checkpoint, of step {step:,}, is gone. The last weights are used.")
+
+    def _load_weights(self, stored: Stored) -> None:
+        weights = stored.read("model")["model"]
+        unchanged = [n for n in self._base if n not in weights]
+        try:
+            self._run.model.load_state_dict(self._base | weights)
+        except RuntimeError as error:
+            raise InputError(
+                f"The model does not fit {stored.folder}: {' '.join(str(error).split()):.400} Make "
+                "it as it was, or choose a new folder."
+            ) from error
+        self._versions |= {name: self._base[name]._version for name in unchanged}
+
+    def _groups(self) -> dict[str, list[list[str | None]]]:
+        names = {parameter: name for name, parameter in self._run.model.named_parameters()}
+        return {
+            updater.name: [
+                [*map(names.get, group["params"])] for group in updater.inner.param_groups
+            ]
+            for updater in self._stepper.updaters
+        }
+
+    def _optimizer_parts(self) -> dict[str, Any]:
+        parts = {"scaler": self._stepper.scaler}
+        for updater in self._stepper.updaters:
+            parts[f"optimizer {updater.name}".strip()] = updater.optimizer
+            parts[f"scheduler {updater.name}".strip()] = updater.schedule
+        return {name: part for name, part in parts.items() if part is not None}
+
+    def _stateful_hooks(self) -> dict[str, Any]:
+        """By class, so that adding or removing another hook does not mix their states up."""
+        seen: Counter[str] = Counter()
+        named = {}
+        for hook in self._run._hooks:
+            name = "task" if hook is self._run.task else type(hook).__name__
+            seen[name] += 1
+            if hasattr(hook, "state_dict"):
+                named[f"{name} {seen[name]}"] = hook
+        return named
+
+
+def machine(device: torch.device) -> dict[str, Any]:
+    """What decides how sums are rounded."""
+    threads = {"threads": torch.get_num_threads()} if device.type == "cpu" else {}
+    return {"torch": str(torch.__version__), "device": device.type, **threads}

@@ -1,0 +1,55 @@
+"""Choosing a device, and computing on it in a lower precision."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+
+from weightsmith.data.randomness import seed_host
+from weightsmith.errors import InputError
+from weightsmith.training.settings import Precision
+
+
+def find_device(name: str) -> torch.device:
+    counts = {
+        "cuda": torch.cuda.device_count(),
+        "mps": int(torch.backends.mps.is_available()),
+        "cpu": 1,
+    }
+    present = [kind for kind, count in counts.items() if count]
+    kind, _, index = name.strip().lower().partition(":")
+    kind = present[0] if kind == "auto" else kind
+    if not (index or "0").isdecimal() or int(index or 0) >= counts.get(kind, 0):
+        raise InputError(f"There is no device {name!r} here. Use auto, or {' or '.join(present)}.")
+    return torch.device(kind, int(index or 0)) if kind == "cuda" else torch.device(kind)
+
+
+def seeder(device: torch.device) -> Callable[[int], None]:
+    """The function that seeds every generator that a step on this device may draw from."""
+    if device.type == "cpu":
+        return seed_host
+
+    def seed(key: int) -> None:
+        seed_host(key)
+        if device.type == "mps":
+            torch.mps.manual_seed(key >> 1)
+        else:
+            torch.cuda.init()
+            torch.cuda.default_generators[device.index].manual_seed(key)
+
+    return seed
+
+
+def autocaster(
+    device: torch.device, precision: Precision
+) -> Callable[[], AbstractContextManager[Any]]:
+    if precision is Precision.FP32:
+        return nullcontext
+    if precision is Precision.BF16 and device.type == "cuda" and not torch.cuda.is_bf16_supported():
+        raise InputError("This GPU has no bfloat16. Set `precision: fp16`.")
+    dtype = torch.bfloat16 if precision is Precision.BF16 else torch.float16
+    return functools.partial(torch.autocast, device.type, dtype)

@@ -1,0 +1,260 @@
+"""The training loop."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Generator, Mapping
+from contextlib import closing
+from dataclasses import dataclass
+from time import perf_counter
+
+import torch
+
+from weightsmith.data.fetching import Fetched
+from weightsmith.data.loader import Batches
+from weightsmith.data.randomness import HeldGenerators, Stream, derive
+from weightsmith.data.splits import Phase
+from weightsmith.errors import InputError, NonFiniteError, suggestion
+from weightsmith.profiling.spans import span
+from weightsmith.training import bad_samples
+from weightsmith.training.checkpoints.keeper import Keeper
+from weightsmith.training.devices import seeder
+from weightsmith.training.means import Means
+from weightsmith.training.metrics import MetricsFile
+from weightsmith.training.progress import Progress
+from weightsmith.training.run import Run
+from weightsmith.training.settings import Export, TrainConfig
+from weightsmith.training.signals import Interruption
+from weightsmith.training.stepping import Stepper
+from weightsmith.training.stopping import Limits
+
+
+@dataclass
+class Loop:
+    """Checkpoints are saved only between steps, when all else that is due has been done or noted.
+
+    Every random stream is seeded from the position, so the state holds none of them.
+    """
+
+    run: Run
+    config: TrainConfig
+    loaders: Mapping[Phase, Batches]
+    stepper: Stepper
+    limits: Limits
+    keeper: Keeper
+    metrics: MetricsFile
+    progress: Progress
+    interruption: Interruption
+
+    def __post_init__(self) -> None:
+        self._seed_globals = seeder(self.run.device)
+        self._generators = HeldGenerators(self.run.task._own_attributes())
+        self._saved_at = self._clock = perf_counter()
+
+    def train(self) -> bool:
+        """Say whether it came to an end, and not to a signal."""
+        run, state = self.run, self.run._state
+        state.evaluation_is_due |= (
+            self.config.evaluate.at_start and state.evaluated_step < state.step == 0
+        )
+        self._settle()
+        while self._goes_on():
+            if state.epoch_has_begun:
+                self._finish_epoch()
+            else:
+                state.epoch_has_begun = True
+                self._seed(derive(self.config.seed, Stream.EPOCH, state.epoch))
+                run._emit("on_epoch_start")
+        if self.interruption.number is None:
+            self._log_training()
+            self._validate()
+        self._save()
+        if self.interruption.number is None:
+            self._test()
+        return self.interruption.number is None
+
+    def _seed(self, key: int) -> None:
+        self._seed_globals(key)
+        self._generators.seed(key)
+
+    def _goes_on(self) -> bool:
+        self.run.stop_reason = self.run.stop_reason or self.limits.reached(self.run)
+        return self.run.stop_reason is None and self.interruption.number is None
+
+    def _finish_epoch(self) -> None:
+        run, state, config = self.run, self.run._state, self.config
+        timer, step_key = run.timers[Phase.TRAIN], derive(config.seed, Stream.STEP)
+        with closing(self._steps(Phase.TRAIN, state.epoch, state.step_in_epoch)) as steps:
+            for started, fetched in steps:
+                self._seed(derive(step_key, state.step))
+                run._emit("on_step_start")
+                if fetched.batches:
+                    self.stepper.step(fetched.batches)
+                state.step += 1
+                state.step_in_epoch += 1
+                self._count(started, fetched)
+                run._emit("on_step_end")
+                if fetched.is_last:
+                    state.epoch, state.step_in_epoch, state.epoch_has_begun = (
+                        state.epoch + 1,
+                        0,
+                        False,
+                    )
+                    timer.end_epoch()
+                    run._emit("on_epoch_end")
+                if state.step % config.log.every_steps == 0:
+                    self._log_training()
+                ended = state.epoch if fetched.is_last else None
+                state.evaluation_is_due |= config.evaluate.is_due(state.step, ended)
+                run._save_is_due |= config.checkpoint.is_due(state.step, ended)
+                self._settle()
+                if fetched.is_last or not self._goes_on():
+                    return
+        raise InputError(
+            f"Epoch {state.epoch + 1:,} has no batch {state.step_in_epoch + 1:,}. A sampler must "
+            "give one at least, and the same whenever it is seeded alike."
+        )
+
+    def _steps(
+        self, phase: Phase, epoch: int, start: int
+    ) -> Generator[tuple[float, Fetched], None, None]:
+        """Each step's data, with the time at which the wait for it began."""
+        waiting = self.run.profile.span(f"{phase} data")
+        steps = self.loaders[phase].epoch(epoch, start)
+        while True:
+            started = perf_counter()
+            with waiting:
+                fetched = next(steps, None)
+            if fetched is None:
+                return
+            if fetched.bad and (tolerance := self.config.loaders.of(phase).bad_samples):
+                bad_samples.record(self.run, fetched.bad, tolerance.budget)
+            yield started, fetched
+
+    def _count(self, started: float, fetched: Fetched) -> None:
+        run, now = self.run, perf_counter()
+        tokens = sum(map(run.task.tokens, fetched.batches))
+        run.timers[run.phase].add_step(now - started, fetched.samples, tokens)
+        run._state.seconds += now - self._clock
+        self._clock = now
+        run._means.trim()
+        self.progress.update(now)
+
+    def _settle(self) -> None:
+        run = self.run
+        if run._state.evaluation_is_due and self.interruption.number is None:
+            self._validate()
+        is_late = self._clock - self._saved_at >= self.config.checkpoint.every_seconds
+        if (run._save_is_due or is_late) and self._goes_on():  # a run that ends saves anyway
+            self._save()
+
+    def _log_training(self) -> None:
+        run, state = self.run, self.run._state
+        if state.logged_step == state.step:
+            return
+        with span("logging"):
+            values = run._means.take()
+            for updater in self.stepper.updaters:
+                name = f"lr/{updater.name}" if updater.name else "lr"
+                values[name] = float(updater.optimizer.param_groups[0]["lr"])
+            if state.skipped_steps:
+                values["skipped_steps"] = state.skipped_steps
+            first, state.logged_step = state.logged_step + 1, state.step
+            self._write(values)
+        if not math.isfinite(values.get("loss", 0)):
+            raise NonFiniteError(
+                f"The loss became a NaN or an infinity within the steps {first:,} to "
+                f"{state.step:,}. Lower the learning rate, check the data, or add the gradient "
+                "handler skip_nonfinite."
+            )
+
+    def _write(self, values: Mapping[str, float]) -> dict[str, float]:
+        run = self.run
+        named = {f"{run.phase}/{name}": float(value) for name, value in values.items()}
+        run.metrics.update(named)
+        self.metrics.write(run.phase, run.step, run.epoch, named)
+        return named
+
+    def _save(self) -> None:
+        with span("checkpoint"):
+            self.metrics.sync()
+            self.keeper.save(self.metrics.size)
+        self.run._save_is_due, self._saved_at = False, perf_counter()
+
+    def _validate(self) -> None:
+        run, state = self.run, self.run._state
+        if run.task._has(Phase.VALID) and state.evaluated_step != state.step:
+            try:
+                self._evaluate(Phase.VALID)
+            except Exception:
+                if state.evaluated_step != state.step:  # the training is sound, and is kept
+                    self._save()
+                raise
+            if state.evaluated_step != state.step:
+                return  # cut short by a signal, and so still due
+        state.evaluation_is_due = False
+
+    def _test(self) -> None:
+        if self.config.checkpoint.export is Export.BEST:
+            self.keeper.load_best_weights()
+        if self.run.task._has(Phase.TEST):
+            self._evaluate(Phase.TEST)
+
+    def _evaluate(self, phase: Phase) -> None:
+        run = self.run
+        modes = {module: module.training for module in run.model.modules()}
+        training_means, run._means, run.phase = run._means, Means(), phase
+        run.model.eval()
+        try:
+            with span("evaluation"):
+                self._seed(derive(self.config.seed, Stream.EVALUATION))
+                run._emit("on_evaluation_start")
+                with torch.no_grad():
+                    scores = self._scores(phase)
+                if scores is not None:
+                    run.metrics.update({f"{phase}/{name}": float(x) for name, x in scores.items()})
+                    if phase is Phase.VALID:
+                        self._judge()
+                    run._emit("on_evaluation_end")
+                    self.progress.show_scores(self._write({**scores, **run._means.take()}))
+        finally:
+            run._means, run.phase = training_means, Phase.TRAIN
+            for module, mode in modes.items():
+                module.training = mode
+
+    def _scores(self, phase: Phase) -> Mapping[str, float] | None:
+        run, task = self.run, self.run.task
+        if (scores := task.evaluate(self.stepper.model, phase)) is not None:
+            return scores
+        for number, (started, fetched) in enumerate(self._steps(phase, 0, 0)):
+            if self.interruption.number is not None:
+                return None
+            self._seed(derive(self.config.seed, Stream.EVALUATION, number))
+            for batch in fetched.batches:
+                weight = self.stepper.forward(batch, task.weight(batch))
+                for name, value in task.metrics(run.output, run.batch).items():
+                    run._means.add(name, value, weight)
+                run.output = None
+            self._count(started, fetched)
+        run.timers[phase].end_epoch()
+        if "loss" not in (means := run._means.take()):
+            raise InputError(f"No sample of the {phase} data could be scored. Check that data.")
+        return task.summarize(means)
+
+    def _judge(self) -> None:
+        run, state = self.run, self.run._state
+        name, higher_is_better = run._monitor
+        if name not in run.metrics:
+            known = [key for key in run.metrics if key.startswith("valid/")]
+            hint = suggestion(name, known) or f" Choose from: {', '.join(known)}."
+            raise InputError(f"There is no score {name!r} for `evaluate.monitor`.{hint}")
+        score, state.evaluated_step = run.metrics[name], state.step
+        sign = 1 if higher_is_better else -1
+        if math.isfinite(score) and (
+            state.best_score is None or sign * (score - state.best_score) > 0
+        ):
+            state.best_step, state.best_score = state.step, score
+            run._save_is_due |= self.config.checkpoint.keep_best
+        for updater in self.stepper.updaters if state.evaluation_is_due else ():
+            if updater.schedule:
+                updater.schedule.observe(state.step, score)

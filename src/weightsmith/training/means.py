@@ -1,0 +1,58 @@
+"""Weighted means of logged values."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from weightsmith.errors import InputError
+
+_MOST_PENDING = 1000
+
+Entry = tuple[str, Any, float]
+
+
+class Means:
+    """Tensors are read only when the means are needed, so that a device need not be waited for."""
+
+    def __init__(self) -> None:
+        self.pending: list[Entry] = []
+        self._sums: dict[str, list[float]] = {}
+
+    def add(self, name: str, value: Any, weight: float = 1) -> None:
+        """A number counts by `weight`, and each element of a longer tensor by 1."""
+        if not isinstance(value, float | int):
+            try:
+                value = torch.as_tensor(value).detach()
+            except (TypeError, ValueError, RuntimeError):
+                raise InputError(
+                    f"Only numbers can be logged, but {name} is {value!r:.40}."
+                ) from None
+            # A copy in either case, as the tensor may be changed in place.
+            value, weight = (
+                (value.float().mean(), value.numel()) if value.ndim else (value.clone(), weight)
+            )
+        self.pending.append((name, value, weight))
+
+    def trim(self) -> None:
+        """Keep the memory bounded. Call it between steps."""
+        if len(self.pending) > _MOST_PENDING:
+            self.state_dict()
+
+    def take(self) -> dict[str, float]:
+        """The means so far; then it starts afresh."""
+        sums, self._sums = self.state_dict(), {}
+        return {name: total / weight for name, (total, weight) in sums.items()}
+
+    def state_dict(self) -> dict[str, list[float]]:
+        for name, value, weight in self.pending:
+            if weight:
+                sums = self._sums.setdefault(name, [0.0, 0.0])
+                sums[0] += float(value) * weight
+                sums[1] += weight
+        self.pending.clear()
+        return self._sums
+
+    def load_state_dict(self, state: dict[str, list[float]]) -> None:
+        self._sums = state

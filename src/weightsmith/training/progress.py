@@ -1,0 +1,133 @@
+"""How far a run is, on standard error: a bar on a terminal, and otherwise a line now and then."""
+
+from __future__ import annotations
+
+import datetime
+import sys
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from weightsmith.data.splits import Phase
+from weightsmith.text import harmless, table
+from weightsmith.training.run import Run
+from weightsmith.training.stopping import Limits
+
+_SECONDS_BETWEEN_LINES = 10
+_SECONDS_BETWEEN_FRAMES = 0.2
+_FIRST_LINE_SECONDS = 1
+
+
+class Progress:
+    def __init__(self, run: Run, limits: Limits, quiet: bool) -> None:
+        self._run = run
+        self._limits = limits
+        self._quiet = quiet
+        self._bar: Any = None
+        self._due = float("inf")
+        self._shown_scores = 0.0
+
+    def start(self) -> None:
+        # The pace is this process's own: steps from before a resume took none of its time.
+        self._since, self._first = time.perf_counter(), self._limits.fraction_done(self._run) or 0
+        if not self._quiet and sys.stderr.isatty():
+            self._bar = _bar()
+            self._task = self._bar.add_task("")
+            self._bar.start()
+        if not self._quiet:
+            self._due = self._since + (0 if self._bar else _FIRST_LINE_SECONDS)
+
+    def update(self, now: float) -> None:
+        if now < self._due:
+            return
+        done = self._limits.fraction_done(self._run)
+        if self._bar:
+            total = None if done is None else 1
+            self._bar.update(self._task, description=self._status(now), completed=done, total=total)
+            self._bar.refresh()
+        else:
+            self.say(self._status(now))
+        self._due = now + (_SECONDS_BETWEEN_FRAMES if self._bar else _SECONDS_BETWEEN_LINES)
+
+    def show_scores(self, values: Mapping[str, float]) -> None:
+        """No more than a line a second, as a small model may have hundreds of epochs a minute."""
+        if time.perf_counter() - self._shown_scores >= 1:
+            self._shown_scores = time.perf_counter()
+            self.say(f"step {self._run.step:,}: {_scores(values)}")
+
+    def say(self, line: str) -> None:
+        if not self._quiet:
+            with suppress(OSError):  # a closed terminal must not keep the run from saving
+                print(harmless(line), file=sys.stderr, flush=True)
+
+    def close(self) -> None:
+        if self._bar:
+            with suppress(OSError):
+                self._bar.stop()
+        self._bar, self._due = None, float("inf")
+
+    def _status(self, now: float) -> str:
+        run, total, done = (
+            self._run,
+            self._limits.total_steps,
+            self._limits.fraction_done(self._run),
+        )
+        parts = [f"step {run.step:,}" + (f"/{total:,}" if total else "")]
+        if run.phase is not Phase.TRAIN:
+            parts.append(f"scoring {run.phase}")
+        elif "train/loss" in run.metrics:
+            parts.append(f"loss {run.metrics['train/loss']:.4g}")
+        if done is not None:
+            parts.append(f"{1 - done:.0%} left")
+        if done is not None and done > self._first:
+            left = min((now - self._since) * (1 - done) / (done - self._first), 1e9)
+            end = datetime.datetime.now() + datetime.timedelta(seconds=left)
+            clock = end.strftime("%H:%M:%S" if left < 12 * 3600 else "%Y-%m-%d %H:%M")
+            parts.append(f"ends {clock}, in {duration(left)}")
+        return ", ".join(parts)
+
+
+def _bar() -> Any:
+    from rich import progress
+    from rich.console import Console
+
+    return progress.Progress(
+        progress.BarColumn(bar_width=None),
+        progress.TextColumn("{task.description}", markup=False),
+        console=Console(stderr=True),
+        transient=True,
+        auto_refresh=False,  # a thread would be forked into the workers with its locks held
+        redirect_stdout=sys.stdout.isatty(),
+    )
+
+
+def duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.0f} s" if seconds >= 10 else f"{seconds:.1f} s"
+    hours, minutes = divmod(round(seconds / 60), 60)
+    return f"{hours} h {minutes} min" if hours else f"{minutes} min"
+
+
+def _scores(values: Mapping[str, float]) -> str:
+    return ", ".join(f"{name} {value:.4g}" for name, value in values.items())
+
+
+def summary(run: Run) -> list[str]:
+    """Why it ended, its scores, each phase's pace, and where the time went."""
+    lines = [f"Stopped at step {run.step:,}, as {run.stop_reason}."]
+    rows = [["Phase", "Steps", "Samples", "Seconds", "Steps/s", "Samples/s", "Seconds/epoch"]]
+    for phase, timer in run.timers.items():
+        scores = {k: v for k, v in run.metrics.items() if k.startswith(f"{phase}/")}
+        lines += [_scores(scores)] if scores and phase is not Phase.TRAIN else []
+        if timer.steps:
+            epoch = "" if timer.seconds_per_epoch is None else f"{timer.seconds_per_epoch:,.2f}"
+            rates = f"{timer.steps_per_second:,.1f}", f"{timer.samples_per_second:,.1f}"
+            counts = f"{timer.steps:,}", f"{timer.samples:,}", f"{timer.seconds:,.2f}"
+            rows.append([phase, *counts, *rates, epoch])
+    if run.best_step is not None:
+        lines.append(
+            f"Best {run._monitor[0]}: {run._state.best_score:.4g}, at step {run.best_step:,}."
+        )
+    lines.append(f"The model is in {run.folder / 'model'}.")
+    return [*lines, "", *table(rows, indent="", right_from=1), "", *run.profile.summary()]

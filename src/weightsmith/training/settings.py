@@ -1,0 +1,159 @@
+"""The keys of a training config."""
+
+from __future__ import annotations
+
+from enum import auto
+from typing import Annotated, Any, Self
+
+from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
+
+from weightsmith.config.blocks import Block, fault
+from weightsmith.config.choices import Choice
+from weightsmith.config.components import Component
+from weightsmith.data.settings import Loaders
+from weightsmith.models import MODELS
+from weightsmith.tasks import TASKS
+from weightsmith.training import (
+    ALLOCATION_POLICIES,
+    GRADIENT_HANDLERS,
+    HOOKS,
+    OPTIMIZERS,
+    SCHEDULERS,
+)
+
+
+class Precision(Choice):
+    FP32 = auto()
+    BF16 = auto()
+    FP16 = auto()
+
+
+class Mode(Choice):
+    MIN = auto()
+    MAX = auto()
+
+
+class Export(Choice):
+    LAST = auto()
+    BEST = auto()
+
+
+class Parallelism(Choice):
+    DDP = auto()
+    ZERO = auto()
+    FSDP = auto()
+    PIPELINE = auto()
+
+
+class Stop(Block):
+    """The run ends at the first limit that it reaches. With none, that is one epoch."""
+
+    max_epochs: PositiveFloat | None = None
+    max_steps: PositiveInt | None = None
+    max_samples: PositiveInt | None = None
+    max_tokens: PositiveInt | None = None
+    max_seconds: PositiveFloat | None = Field(
+        default=None, description="Over all resumed runs together."
+    )
+
+
+class Cadence(Block):
+    every_steps: PositiveInt | None = None
+    every_epochs: PositiveInt | None = None
+
+    def is_due(self, step: int, epoch: int | None) -> bool:
+        """`epoch` is the count of epochs, if one has just ended."""
+        if self.every_steps and step % self.every_steps == 0:
+            return True
+        return bool(epoch and self.every_epochs and epoch % self.every_epochs == 0)
+
+
+class Evaluating(Cadence):
+    """By default after each epoch, and always at the end."""
+
+    at_start: bool = Field(default=False, description="Also score the model before the first step.")
+    monitor: str | None = Field(
+        default=None, description="The score that picks the best checkpoint."
+    )
+    mode: Mode | None = Field(
+        default=None, description="By default min for a loss or an error, else max."
+    )
+
+    def is_due(self, step: int, epoch: int | None) -> bool:
+        return super().is_due(step, epoch) if self.every_steps or self.every_epochs else bool(epoch)
+
+
+class Saving(Cadence):
+    """Also at the end, and on a signal."""
+
+    every_seconds: PositiveFloat = 600
+    keep_last: PositiveInt = 3
+    keep_best: bool = True
+    export: Export = Field(
+        default=Export.LAST, description="Which weights are tested and become model/."
+    )
+
+    @model_validator(mode="after")
+    def _keeps_what_it_exports(self) -> Self:
+        if self.export is Export.BEST and not self.keep_best:
+            raise ValueError("`export: best` needs `keep_best`.")
+        return self
+
+
+class Logging(Block):
+    every_steps: PositiveInt = Field(
+        default=10, description="A line holds the means since the last one."
+    )
+    tensorboard: bool = False
+
+
+class Parallel(Block):
+    """Takes effect with more than one process."""
+
+    type: Parallelism = Parallelism.DDP
+    policy: Annotated[Component, ALLOCATION_POLICIES] | None = None
+
+
+def _adamw_by_default(value: Any) -> Any:
+    return {"type": "adamw", **value} if isinstance(value, dict) else value
+
+
+def _typed(value: Any) -> Any:
+    return {"type": value} if isinstance(value, str) else value
+
+
+class TrainConfig(Block):
+    seed: int = Field(default=0, ge=0, lt=1 << 63)
+    model: Annotated[Component, MODELS]
+    task: Annotated[Component, TASKS]
+    loaders: Loaders = Loaders()
+    optimizer: Annotated[Component, OPTIMIZERS, BeforeValidator(_adamw_by_default)] | None = Field(
+        default=None, description="By default AdamW."
+    )
+    optimizers: dict[str, Annotated[Component, OPTIMIZERS]] = Field(
+        default_factory=dict, description="Several, by name, in place of `optimizer`."
+    )
+    scheduler: Annotated[Component, SCHEDULERS] | None = Field(
+        default=None, description="For each optimizer that has none of its own."
+    )
+    gradient_handlers: tuple[Annotated[Component, GRADIENT_HANDLERS], ...] = ()
+    hooks: tuple[Annotated[Component, HOOKS], ...] = ()
+    stop: Stop = Stop()
+    evaluate: Evaluating = Evaluating()
+    checkpoint: Saving = Saving()
+    log: Logging = Logging()
+    device: str = Field(default="auto", description="auto, cpu, mps, cuda or cuda:N.")
+    precision: Precision = Field(
+        default=Precision.FP32, description="Autocast. The weights keep their type."
+    )
+    compile: bool = Field(default=False, description="Run the model through `torch.compile`.")
+    activation_checkpointing: bool = False
+    parallel: Annotated[Parallel, BeforeValidator(_typed)] = Parallel()
+    variables: dict[str, Any] = Field(default_factory=dict, description="Values to refer to.")
+
+    @model_validator(mode="after")
+    def _has_one_kind_of_optimizer(self) -> Self:
+        if self.optimizer and self.optimizers:
+            text = "Give `optimizer` or `optimizers`. To drop an inherited one, set it to null."
+            raise fault(("optimizers",), text)
+        return self

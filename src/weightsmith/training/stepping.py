@@ -1,0 +1,158 @@
+"""One optimizer step: forward and backward over its micro-batches, then the update."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from weightsmith.data.collation import to_device
+from weightsmith.errors import InputError
+from weightsmith.training.devices import autocaster
+from weightsmith.training.optimizers import Updater
+from weightsmith.training.run import Run
+from weightsmith.training.settings import Precision
+
+
+class Stepper:
+    def __init__(
+        self,
+        run: Run,
+        model: torch.nn.Module,
+        updaters: Sequence[Updater],
+        handlers: Sequence[Callable[[Any, Run], bool | None]],
+        precision: Precision,
+    ) -> None:
+        self.model = model  # compiled, if that was asked for
+        self.updaters = updaters
+        self.autocast = autocaster(run.device, precision)
+        # Small gradients would round to zero in float16.
+        self.scaler = torch.amp.GradScaler(run.device.type) if precision is Precision.FP16 else None
+        self._run = run
+        self._handlers = handlers
+        self._moves = run.device.type != "cpu"
+        self._searches = any(updater.needs_closure for updater in updaters)
+        if self._searches and (self.scaler or len(updaters) > 1):
+            raise InputError(
+                "An optimizer with a line search must be the only one, and not in fp16."
+            )
+        spans = map(run.profile.span, ("forward", "backward", "gradient handlers", "optimizer"))
+        self._forward_span, self._backward_span, self._handler_span, self._optimizer_span = spans
+
+    def forward(self, batch: Any, weight: float) -> float:
+        """Set `run.loss` to the batch's mean, log it, and return the weight of that mean."""
+        run = self._run
+        run.batch = to_device(batch, run.device) if self._moves else batch
+        run._emit("before_forward")
+        with self.autocast():
+            run.output = run.task.forward(self.model, run.batch)
+            run._emit("after_forward")
+            loss = run.task.loss(run.output, run.batch)
+        if isinstance(loss, torch.Tensor):
+            run.loss, weight = _mean(loss, weight)
+        else:
+            run.loss, weight = self._total(loss, weight)
+        run._emit("after_loss")
+        run._means.pending.append(("loss", run.loss.detach(), weight))
+        return weight
+
+    def step(self, batches: Sequence[Any]) -> None:
+        run, scaler = self._run, self.scaler
+        logged = len(run._means.pending)
+        for updater in self.updaters:
+            if updater.schedule:
+                updater.schedule.set_step(run._state.step)
+        if self._searches:
+            self._search(batches)
+            return
+        if not self._gradient(batches):
+            del run._means.pending[logged:]
+            run._state.skipped_steps += 1
+        else:
+            with self._optimizer_span:
+                for updater in self.updaters:
+                    if scaler is None:
+                        updater.optimizer.step()
+                    elif any(x.grad is not None for x in _parameters([updater])):
+                        scaler.step(updater.optimizer)
+        if scaler:
+            scaler.update()
+
+    def _gradient(self, batches: Sequence[Any]) -> bool:
+        """Leave the whole batch's gradient on the parameters, and say whether to apply it."""
+        run, scaler = self._run, self.scaler
+        with self._optimizer_span:
+            for updater in self.updaters:
+                updater.optimizer.zero_grad()
+        expected = [run.task.weight(batch) for batch in batches]
+        planned, found = sum(expected) or 1, 0.0
+        for batch, weight in zip(batches, expected, strict=True):
+            with self._forward_span:
+                weight = self.forward(batch, weight)
+            found += weight
+            run.output = None
+            if not run.loss.requires_grad:
+                raise InputError(
+                    "The loss does not depend on any trainable parameter. Compute it from the "
+                    "model's output without `detach`, `item` or `argmax`, and check what is frozen."
+                )
+            with self._backward_span:
+                loss = run.loss * (weight / planned) if len(batches) > 1 else run.loss
+                (scaler.scale(loss) if scaler else loss).backward()
+        if scaler:
+            for updater in self.updaters:
+                scaler.unscale_(updater.optimizer)
+        if len(batches) > 1 and found and found != planned:
+            # A loss by token can say only afterwards how many there were.
+            for parameter in _parameters(self.updaters):
+                if parameter.grad is not None:
+                    parameter.grad.mul_(planned / found)
+        run._emit("after_backward")
+        if not self._handlers:
+            return True
+        with self._handler_span:
+            parameters = _parameters(self.updaters)
+            return all(handler(parameters, run) is not False for handler in self._handlers)
+
+    def _search(self, batches: Sequence[Any]) -> None:
+        """For L-BFGS, which asks for the loss and the gradient at several points."""
+        pending, start = self._run._means.pending, len(self._run._means.pending)
+
+        def loss() -> float:
+            del pending[start:]
+            self._gradient(batches)
+            parts = [
+                (float(value), weight) for name, value, weight in pending[start:] if name == "loss"
+            ]
+            return sum(value * weight for value, weight in parts) / sum(
+                weight for _, weight in parts
+            )
+
+        with self._optimizer_span:
+            self.updaters[0].optimizer.step(loss)
+
+    def _total(self, parts: Any, weight: float) -> tuple[torch.Tensor, float]:
+        """The total counts as its `loss` part does, or else as its first."""
+        is_dict = isinstance(parts, Mapping) and bool(parts)
+        if not is_dict or not all(
+            isinstance(x, torch.Tensor | float | int) for x in parts.values()
+        ):
+            raise InputError(f"A task's loss is a tensor or a dict of tensors, not {parts!r:.60}.")
+        means = {name: _mean(torch.as_tensor(part), weight) for name, part in parts.items()}
+        for name, (mean, count) in means.items():
+            if name != "loss":
+                self._run._means.add(f"loss/{name}", mean, count)
+        total = sum(mean for mean, _ in means.values()), next(iter(means.values()))[1]
+        return means.get("loss", total)
+
+
+def _mean(values: torch.Tensor, weight: float) -> tuple[torch.Tensor, float]:
+    if not values.ndim:
+        return values, weight
+    return (values.float().mean() if values.numel() else values.sum()), values.numel()
+
+
+def _parameters(updaters: Sequence[Updater]) -> list[torch.nn.Parameter]:
+    groups = (group for updater in updaters for group in updater.optimizer.param_groups)
+    return [parameter for group in groups for parameter in group["params"]]

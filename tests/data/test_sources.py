@@ -1,0 +1,174 @@
+import csv
+import io
+import json
+
+import datasets
+import numpy as np
+import pyarrow.parquet
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+import runs
+import weightsmith as ws
+from weightsmith.data.sources.tables import Table
+
+ROWS = [{"text": 'a, "b"; c', "label": "x"}, {"text": "é\nf", "label": "y"}]
+CSV = 'text,label\n"a, ""b""; c",x\n"é\nf",y\n'
+JSONL = "".join(json.dumps(row) + "\n" for row in ROWS)
+
+
+def read(path, content):
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    table = Table(path)
+    return [table[index] for index in range(len(table))]
+
+
+def written(rows, delimiter):
+    csv.writer(text := io.StringIO(), delimiter=delimiter).writerows(rows)
+    return text.getvalue()
+
+
+CELLS = [["text", "label"], *(list(row.values()) for row in ROWS)]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", CSV),
+        ("a.CSV", CSV.encode("utf-8-sig")),
+        ("a.csv", CSV.encode("utf-16")),
+        ("a.csv", written(CELLS, ";")),
+        ("a.csv", written(CELLS, "\t")),
+        ("a.tsv", written(CELLS, "\t")),
+        ("a.csv", "sep=;\r\n" + written(CELLS, ";")),
+        ("a.csv", "My data\n\n" + CSV),
+        ("a.csv", "My data,\n,\n" + CSV + ",\n\n"),
+        ("a.csv", CSV.replace("text,label", " Text ,LABEL")),
+        ("a.csv", written([[*row, ""] for row in CELLS], ",")),
+        ("a.jsonl", JSONL),
+        ("a.jsonl", ("\n" + JSONL).replace("}\n", "}\r\n\r\n").encode("utf-8-sig")),
+        ("a.json", json.dumps(ROWS, indent=1)),
+    ],
+    ids=lambda value: str(value)[:12],
+)
+def test_a_table_reads_the_same_however_it_was_saved(name, content, tmp_path):
+    assert read(tmp_path / name, content) == ROWS
+
+
+@given(
+    st.lists(
+        st.lists(st.text('ab1 ,;\t"\n', max_size=5), min_size=2, max_size=2), min_size=1, max_size=5
+    ),
+    st.sampled_from(",;\t"),
+)
+def test_reads_what_the_csv_module_writes(tmp_path_factory, rows, delimiter):
+    rows = [[f"a{first}", f"b{second}"] for first, second in rows]
+    path = tmp_path_factory.getbasetemp() / "any.csv"
+    found = read(path, written([["x", "y"], *rows], delimiter))
+    assert [[row["x"], row["y"]] for row in found] == rows
+
+
+def test_habits_of_some_formats(tmp_path):
+    assert read(tmp_path / "a.csv", "x;y\n1,5;a,b\n-2;c\n") == [
+        {"x": "1.5", "y": "a,b"},
+        {"x": "-2", "y": "c"},
+    ]
+    assert read(tmp_path / "a.tsv", 'x\ty\n"so\t1\nb\t2\n') == [
+        {"x": '"so', "y": "1"},
+        {"x": "b", "y": "2"},
+    ]
+    assert read(tmp_path / "a.txt", "one\r\n\r\ntwo") == [{"text": "one"}, {"text": "two"}]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS), tmp_path / "a.parquet")
+    assert read(tmp_path / "b.parquet", (tmp_path / "a.parquet").read_bytes()) == ROWS
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", "x,y\n1,2\n3,4\n1,2,3\n", "a.csv, line 4: This row has 3 cells"),
+        ("a.csv", 'x,y\n1,2\n"3,4\n5,6\n', "line 3: The quotes in this row"),
+        ("a.csv", "x,X\n1,2\n", "line 1: The header names the column 'x' twice"),
+        ("a.csv", "x,y\né,2\n".encode("latin-1"), "line 2: This is not UTF-8"),
+        ("a.csv", "x,y\n", "has no rows"),
+        ("a.jsonl", '{"a": 1}\n{"a": \n', "line 2: This is not valid JSON"),
+        ("a.jsonl", '{"a": 1}\n3\n', "line 2: A row is an object"),
+        ("a.json", "[" * 100_000, "not valid JSON"),
+        ("a.parquet", "PAR1", "not a whole Parquet file"),
+        ("a.xlsx", "", "Cannot tell the format"),
+    ],
+    ids=lambda value: str(value)[:12],
+)
+def test_a_broken_table_is_named_with_its_line(name, content, message, tmp_path):
+    with pytest.raises(ws.InputError, match=message):
+        read(tmp_path / name, content)
+
+
+def test_every_source_trains_the_same_model(tmp_path):
+    inputs, labels = runs.points().tensors
+    names = [["ant", "bee", "cat"][label] for label in labels]
+    rows = [{"features": x, "label": y} for x, y in zip(inputs.tolist(), names, strict=True)]
+    (folder := tmp_path / "data").mkdir()
+    (folder / "Train.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet")
+    cells = [
+        ["id", *"wxyz", "Label"],
+        *([n, *r["features"], r["label"]] for n, r in enumerate(rows)),
+    ]
+    (tmp_path / "a.csv").write_text(written(cells, ";").replace(".", ","))
+    hub = datasets.Dataset.from_list(rows).class_encode_column("label")
+    hub.save_to_disk(tmp_path / "saved")
+    sources = [
+        runs.points(),
+        rows,
+        hub,
+        torch.utils.data.datapipes.map.SequenceWrapper(list(runs.points())),
+        {"type": "files", "path": folder},
+        {"type": "files", "path": tmp_path / "a.parquet"},
+        {"type": "files", "train": str(tmp_path / "a.csv")},
+        {"type": "huggingface", "path": tmp_path / "saved"},
+        {"type": "huggingface", "path": "parquet", "data_files": {"train": tmp_path / "a.parquet"}},
+    ]
+    for number, data in enumerate(sources):
+        runs.train(tmp_path / str(number), task={"data": data})
+        assert runs.weights(tmp_path / str(number)) == runs.weights(tmp_path / "0"), data
+    config = json.loads((tmp_path / "7/model/config.json").read_text())
+    assert config["id2label"] == {"0": "ant", "1": "bee", "2": "cat"}
+
+
+def test_an_image_folder(tmp_path):
+    for name, shade in (
+        ("train/dark/a.PNG", 51),
+        ("train/light/deep/b.bmp", 204),
+        ("val/dark/c.png", 0),
+    ):
+        (tmp_path / name).parent.mkdir(parents=True)
+        Image.new("L", (3, 2), shade).save(tmp_path / name)
+    Image.fromarray(np.full((2, 3), 51 * 257, np.uint16)).save(tmp_path / "train/dark/deep.png")
+    (tmp_path / "train/dark/._a.png").write_text("left by macOS")
+    task = ws.build(
+        "tasks", {"type": "classification", "data": {"type": "image_folder", "path": tmp_path}}
+    )
+    assert (task.labels, len(task.data.train), len(task.data.valid)) == (("dark", "light"), 3, 1)
+    for sample, shade in zip(task.data.train, (0.2, 0.2, 0.8), strict=True):
+        image, label = task.prepare(sample, ws.Phase.TRAIN)
+        torch.testing.assert_close(image, torch.full((3, 2, 3), shade))
+        assert label == (shade > 0.5)
+
+
+def test_splits_never_validates_on_another_sources_training_part():
+    data = ws.build("datasets", {"type": "splits", "train": runs.points(), "valid": "digits"})
+    assert (len(data.train), len(data.valid), data.test) == (24, 300, None)
+
+
+def test_digits_and_holdouts_do_not_overlap():
+    digits = ws.build("datasets", "digits")
+    parts = [
+        {x.numpy().tobytes() for x, _ in part} for part in (digits.train, digits.valid, digits.test)
+    ]
+    assert [*map(len, parts), len(set.union(*parts))] == [1197, 300, 300, 1797]
+    data = ws.Task(list(range(20)), valid_fraction=0.25).data
+    held, kept = ([part[n] for n in range(len(part))] for part in (data.valid, data.train))
+    assert (len(held), sorted(held + kept)) == (5, list(range(20)))
