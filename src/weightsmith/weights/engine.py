@@ -34,7 +34,7 @@ class Settings:
     backend: Backend | None = None
     # Results depend on neither of these.
     block_bytes: int = 16 << 20  # of the buffers that Python fills or reads between kernel calls
-    chunk_bytes: int = 3 << 20  # of those that a kernel moves to and from files, within the cache
+    chunk_bytes: int = 1 << 20  # of those that a kernel moves to and from files, within the cache
     check_finite: bool = True
 
 

@@ -19,7 +19,7 @@ from weightsmith.weights.tensor import LazyTensor, Reader
 
 # A piece is what one thread takes at a time. Its sums are kept apart and added in order, so its
 # size must depend on nothing but the tensor.
-GRAINS_PER_PIECE = 128
+GRAINS_PER_PIECE = 512
 _FLOAT64 = np.dtype(np.float64)
 
 

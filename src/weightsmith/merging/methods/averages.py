@@ -65,7 +65,8 @@ class ModelStock(Method):
         deltas = inputs.deltas
         if self.filter_wise and deltas[0].ndim > 1:
             return inputs.from_base(mean(deltas) * per_row(row_grams(deltas, _reach), deltas[0]))
-        return inputs.from_base(mean(deltas) * float(_reach(gram(deltas))))
+        share = float(_reach(gram(deltas))) / len(deltas)
+        return inputs.from_base(weighted_sum(deltas, [share] * len(deltas)))
 
 
 def _reach(grams: Array) -> Array:

@@ -64,6 +64,12 @@ class Layout:
         )
         self.size = self.tensor_bytes + sum(sizes)
 
+    def weight_file_sizes(self) -> dict[str, int]:
+        sizes: dict[str, int] = {}
+        for place in self.places.values():
+            sizes[place.file] = max(sizes.get(place.file, 0), place.offset + place.tensor.nbytes)
+        return sizes
+
     def _add(self, checkpoint: Checkpoint, prefix: str, stem: str, shard_size: int) -> None:
         # The metadata's `format` is taken, so a tied tensor of that name is stored again.
         ties = {alias: name for alias, name in checkpoint.ties.items() if alias != "format"}

@@ -43,6 +43,15 @@ def exchange(first: Path, second: Path) -> bool:
     raise OSError(code, os.strerror(code), str(second))
 
 
+def preallocate(path: Path, size: int) -> None:
+    """Reserve a file's blocks, which makes writing it faster. Where that fails, nothing is lost."""
+    with suppress(ImportError, AttributeError), path.open("r+b") as file:
+        import ctypes
+
+        # Not `os.posix_fallocate`, which writes every block where the file system lacks this.
+        ctypes.CDLL(None).fallocate64(file.fileno(), 0, ctypes.c_int64(0), ctypes.c_int64(size))
+
+
 def is_mount_point(path: Path) -> bool:
     """Like `os.path.ismount` for a resolved path, but also see bind mounts within one device."""
     if os.path.ismount(path):

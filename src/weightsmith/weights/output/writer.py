@@ -13,6 +13,7 @@ from weightsmith.errors import InputError
 from weightsmith.weights.checkpoint import Checkpoint
 from weightsmith.weights.files import Extent, File, Handle, LocalFile
 from weightsmith.weights.formats.side_files import refuse_lfs_pointer
+from weightsmith.weights.output import system
 from weightsmith.weights.output.destination import check_destination, staged_folder
 from weightsmith.weights.output.layout import Layout, Place, foreign_entries
 from weightsmith.weights.output.tensors import each_named
@@ -50,6 +51,8 @@ def write_checkpoint(
             file.path()  # downloads, which have their own progress bars
         for name, source in layout.files.items():
             _copy(source, folder / name)
+        for name, size in layout.weight_file_sizes().items():
+            system.preallocate(folder / name, size)
         done, lock = 0, threading.Lock()
 
         def write(name: str, place: Place) -> None:
