@@ -239,7 +239,7 @@ class Failing:
     def operation(self, name):
         self.left -= self.armed
         if self.armed and (self.left == -1 or (self.dying and self.left < 0)):
-            self.failed = name
+            self.failed = self.failed or name
             raise MemoryError if self.dying else OSError(errno.EIO, "Input/output error")
 
     def guarded(self, name, function):

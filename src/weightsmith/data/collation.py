@@ -50,6 +50,8 @@ def concatenate(samples: Sequence[Any]) -> Any:
 
 def _collated(samples: Sequence[Any], join: Join, key: str) -> Any:
     first = samples[0]
+    if type(first) is tuple and len(set(map(len, samples))) == 1:  # the usual case, made quick
+        return tuple([_collated(values, join, key) for values in zip(*samples, strict=True)])
     try:
         if isinstance(first, torch.Tensor):
             return join(samples, key)
@@ -61,18 +63,11 @@ def _collated(samples: Sequence[Any], join: Join, key: str) -> Any:
         raise _mismatch(key, f"{error}") from error
     if (parts := _fields(first)) is None:
         return list(samples)
-    if isinstance(first, tuple | list) and len(set(map(len, samples))) == 1:
-        columns: Any = zip(*samples, strict=True)
-    else:
-        each = [_fields(sample) or {} for sample in samples]
-        if any(other.keys() != parts.keys() for other in each):
-            odd = next(other for other in each if other.keys() != parts.keys())
-            raise _mismatch(key, f"one has the fields {[*parts]}, and another {[*odd]}")
-        columns = ([other[name] for other in each] for name in parts)
-    joined = {
-        name: _collated(values, join, name if isinstance(name, str) else key)
-        for name, values in zip(parts, columns, strict=True)
-    }
+    each = [_fields(sample) or {} for sample in samples]
+    for other in each:
+        if other.keys() != parts.keys():
+            raise _mismatch(key, f"one has the fields {[*parts]}, and another {[*other]}")
+    joined = {name: _collated([other[name] for other in each], join, str(name)) for name in parts}
     return _rebuilt(first, joined)
 
 

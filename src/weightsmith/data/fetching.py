@@ -41,6 +41,7 @@ class Fetcher:
     pass_size: int | None
     tolerance: Tolerance | None
     substitutes: bool
+    seeds_each_sample: bool  # and not only each step's batch, which is cheaper
     generators: HeldGenerators = field(default_factory=HeldGenerators)
 
     def __getitem__(self, job: Job) -> Fetched:
@@ -56,8 +57,10 @@ class Fetcher:
         bad: dict[str, str] = {}
         read = self.dataset.__getitem__ if job.samples is None else _by_position(job)
         prepare, seed, first = self.prepare, torch.default_generator.manual_seed, job.key >> 1
+        seeds_each = self.seeds_each_sample
         for slot, index in enumerate(job.indices):
-            seed(first + slot)  # so that a sample's draws do not depend on its neighbours'
+            if seeds_each:
+                seed(first + slot)
             try:
                 samples.append(read(index) if prepare is None else prepare(read(index)))
             except Exception as error:  # noqa: BLE001 - a data set may raise anything

@@ -45,6 +45,7 @@ class Loader:
         collate: Callable[[Sequence[Any]], Any],
         length_of: Callable[[Any], int],
         owner: Any,
+        augments: bool,
     ) -> None:
         """`owner` holds the transforms, and any generators that they draw from."""
         self._dataset = dataset
@@ -75,6 +76,7 @@ class Loader:
             settings.pass_size,
             settings.bad_samples,
             substitutes=phase is Phase.TRAIN and self._order is not None,
+            seeds_each_sample=augments,
             generators=HeldGenerators(indexed, owner, settings.collate and collate),
         )
         self._pin = device.type == "cuda" and settings.pin_memory is not False

@@ -15,7 +15,7 @@ from weightsmith.data import DATASETS
 from weightsmith.data.splits import Phase, Splits, column, is_stream, sample_id
 from weightsmith.data.transforms import to_tensor
 from weightsmith.errors import InputError, listing, suggestion
-from weightsmith.models.family import Family, Head
+from weightsmith.models.family import Family, Head, Inputs
 from weightsmith.tasks import LOSSES, losses
 from weightsmith.tasks.columns import Columns, Key, field
 from weightsmith.tasks.task import INPUT_NAMES, Loss, Task
@@ -180,6 +180,18 @@ class Classification(_Supervised):
                 except InputError as error:
                     raise InputError(f"{sample_id(dataset, index)} of {phase}: {error}") from error
 
+    def _prepares(self) -> bool:
+        """A pair of a float tensor and a class number is ready as it is."""
+        match self._example:
+            case tuple([torch.Tensor(dtype=torch.float32), target]) if _is_class_number(target):
+                is_plain = type(self.inputs) is Inputs and type(self).prepare is _Supervised.prepare
+                numbers = tuple(map(str, range(len(self.labels))))
+                is_numbered = self.labels == (
+                    tuple(self._places) or numbers
+                ) and self._target_keys == [1]
+                return not (is_plain and is_numbered) or bool(self.transforms or self.preprocess)
+        return True
+
     def _set_labels(self, labels: list[str]) -> None:
         self.labels = tuple(labels)
         self._numbers = {label: number for number, label in enumerate(labels)}
@@ -207,6 +219,11 @@ class Classification(_Supervised):
                 "To name the classes, set the task's `labels`."
             )
         return self._numbers[label]
+
+
+def _is_class_number(value: Any) -> bool:
+    is_scalar = isinstance(value, torch.Tensor) and value.dtype is torch.int64 and not value.ndim
+    return is_scalar or type(value) is int
 
 
 def _loadable(dataset: Any, key: Key) -> Iterator[Any]:

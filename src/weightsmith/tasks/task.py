@@ -88,6 +88,8 @@ class Task(Hook):
 
     def weight(self, batch: Any) -> float:
         """How many things a mean loss is the mean of: labelled tokens if any, or else samples."""
+        if type(batch) is tuple and isinstance(batch[0], torch.Tensor) and batch[0].ndim:
+            return int(batch[0].shape[0])
         labels = batch.get("labels") if isinstance(batch, Mapping) else None
         if isinstance(labels, torch.Tensor) and labels.ndim > 1 and labels.dtype is torch.long:
             return int((labels != IGNORED).sum())
@@ -156,18 +158,22 @@ class Task(Hook):
         self, phase: Phase, settings: LoaderSettings, seed: int, device: torch.device
     ) -> Batches:
         dataset = getattr(self.data, phase)
-        changes = self.transforms or self.preprocess or type(self).prepare is not Task.prepare
         return Loader(
             dataset,
             settings,
             phase,
             seed=seed,
             device=device,
-            prepare=functools.partial(self.prepare, phase=phase) if changes else None,
+            prepare=functools.partial(self.prepare, phase=phase) if self._prepares() else None,
             collate=self.collate,
             length_of=self.length,
+            augments=bool(self.transforms),
             owner=self._own_attributes(),
         )
+
+    def _prepares(self) -> bool:
+        """Whether `prepare` would change a sample."""
+        return bool(self.transforms or self.preprocess) or type(self).prepare is not Task.prepare
 
     def _own_attributes(self) -> list[Any]:
         return [

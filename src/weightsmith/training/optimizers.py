@@ -79,6 +79,15 @@ class Updater:
     inner: Any  # within the wrappers
     schedule: Schedule | None = None
 
+    def clear_gradients(self) -> None:
+        if type(self.optimizer).zero_grad is not torch.optim.Optimizer.zero_grad:
+            self.optimizer.zero_grad()
+            return
+        # The same as torch's, without its wrappers, which a small step would notice.
+        for group in self.optimizer.param_groups:
+            for parameter in group["params"]:
+                parameter.grad = None
+
     @property
     def needs_closure(self) -> bool:
         closure = inspect.signature(self.inner.step).parameters.get("closure")

@@ -82,9 +82,8 @@ class Stepper:
     def _gradient(self, batches: Sequence[Any]) -> bool:
         """Leave the whole batch's gradient on the parameters, and say whether to apply it."""
         run, scaler = self._run, self.scaler
-        with self._optimizer_span:
-            for updater in self.updaters:
-                updater.optimizer.zero_grad()
+        for updater in self.updaters:
+            updater.clear_gradients()
         expected = [run.task.weight(batch) for batch in batches]
         planned, found = sum(expected) or 1, 0.0
         for batch, weight in zip(batches, expected, strict=True):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections import Counter
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
@@ -46,7 +46,10 @@ class Keeper:
 
     def save(self, metrics_bytes: int) -> None:
         run = self._run
-        if self._saved == run._state and not run._save_is_due:
+        is_same = self._saved and replace(self._saved, asked_to_stop=None) == replace(
+            run._state, asked_to_stop=None
+        )
+        if is_same and not run._save_is_due:
             return
         trained = ((name, x) for name, x in run.model.named_parameters() if x.requires_grad)
         if broken := [name for name, x in trained if not x.isfinite().all()]:
@@ -110,7 +113,7 @@ class Keeper:
         run.checkpoint = stored.folder
         # A run that was killed on its way to a requested stop still ends there.
         if self._store.finished_step() == run.step:
-            run._state.asked_to_stop = self._saved.asked_to_stop = None
+            run._state.asked_to_stop = None
         run.stop_reason = run._state.asked_to_stop
 
     def mark_finished(self) -> None:
