@@ -158,6 +158,12 @@ def test_an_image_folder(tmp_path):
         assert label == (shade > 0.5)
 
 
+def test_labels_spelt_in_two_ways_are_pointed_out():
+    with pytest.warns(ws.WeightsmithWarning, match="'Good' and 'good' count as two"):
+        task = ws.Classification([("a", label) for label in ("good", " good", "Good", 2, "2.0")])
+    assert task.labels == ("2", "Good", "good")
+
+
 def test_splits_never_validates_on_another_sources_training_part():
     data = ws.build("datasets", {"type": "splits", "train": runs.points(), "valid": "digits"})
     assert (len(data.train), len(data.valid), data.test) == (24, 300, None)

@@ -299,6 +299,12 @@ class TestHeads:
             assert tiny.loaded(out).config.id2label == tiny.loaded(path).config.id2label
 
 
+def test_slices_refuse_a_head_from_a_model_that_is_not_stacked(llamas):
+    recipe = {"merge_method": "passthrough", "slices": stack((llamas[0], 0, 3), (llamas[1], 1, 4))}
+    with pytest.raises(ws.InputError, match="not one of the merged models"):
+        ws.merge(recipe, head_from=llamas[2])
+
+
 def test_a_missing_layer_tensor_is_refused_until_a_rule_covers_it(tmp_path):
     paths = make("LlamaForCausalLM", tmp_path)
     edit(paths[1], lambda tensors: {n: x for n, x in tensors.items() if "2.mlp.up" not in n})

@@ -29,7 +29,7 @@ def fields_of(block: type[BaseModel], skip: type[BaseModel] | None = None) -> It
             text = f"{field.alias or name}" + ("" if kind == "Any" else f": {kind}")
             if not field.is_required():
                 default = described(field.get_default(call_default_factory=True))
-                text += f" = {json.dumps(default)}".replace('"', "")
+                text += " = " + (json.dumps(default).replace('"', "") or '""')
             yield text
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Annotated, Any
@@ -14,7 +15,7 @@ import torch
 from weightsmith.data import DATASETS
 from weightsmith.data.splits import Phase, Splits, column, is_stream, sample_id
 from weightsmith.data.transforms import to_tensor
-from weightsmith.errors import InputError, listing, suggestion
+from weightsmith.errors import InputError, listing, suggestion, warn
 from weightsmith.models.family import Family, Head, Inputs
 from weightsmith.tasks import LOSSES, losses
 from weightsmith.tasks.columns import Columns, Key, field
@@ -238,6 +239,14 @@ def _labels_among(values: Iterable[Any]) -> list[str]:
         raise InputError(
             f"Every training sample has the label {found.pop()!r:.60}. Check the data."
         )
+    spellings: dict[str, str] = {}
+    for label in sorted(found):
+        plain = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
+        if len(plain) > 1 and (other := spellings.setdefault(plain, label)) != label:
+            warn(
+                f"The labels {other!r:.60} and {label!r:.60} count as two classes. Spell them "
+                "alike if they are one."
+            )
     if "0" in found and all(label.isdecimal() and len(label) < 7 for label in found):
         return [str(number) for number in range(max(map(int, found)) + 1)]
     return sorted(found, key=lambda label: (natural_order(label), label))

@@ -58,6 +58,7 @@ class Loop:
             self.config.evaluate.at_start and state.evaluated_step < state.step == 0
         )
         self._settle()
+        self.progress.measure_from_here()
         while self._goes_on():
             if state.epoch_has_begun:
                 self._finish_epoch()

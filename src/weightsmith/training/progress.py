@@ -28,9 +28,12 @@ class Progress:
         self._due = float("inf")
         self._shown_scores = 0.0
 
-    def start(self) -> None:
-        # The pace is this process's own: steps from before a resume took none of its time.
+    def measure_from_here(self) -> None:
+        """Neither the steps from before a resume nor a first evaluation tell the pace."""
         self._since, self._first = time.perf_counter(), self._limits.fraction_done(self._run) or 0
+
+    def start(self) -> None:
+        self.measure_from_here()
         if not self._quiet and sys.stderr.isatty():
             self._bar = _bar()
             self._task = self._bar.add_task("")

@@ -209,7 +209,7 @@ class Segmenter:
         """Whether a tensor outside the layers goes with the first slice, 0, or the last, -1."""
         role = role_of(name, self._recipe.roles)
         alike = _inputs(segments[0]) == _inputs(segments[-1])
-        tensor = next(model.tensors[name] for model in self._cast.merged if name in model.tensors)
+        tensor = next(m.tensors[name] for m in self._cast.everyone if name in m.tensors)
         if role is None and not alike and not is_derived(name, tensor) and not self._is_ruled(name):
             self._findings.fault(
                 f"{self._where('slices')}: The first and last slices differ, and it is unclear if "
