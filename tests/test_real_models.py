@@ -71,3 +71,11 @@ def test_a_training_example_improves_its_validation_score(name, score, gain, tmp
     first, *_, last = (line[f"valid/{score}"] for line in runs.lines("run", "valid"))
     assert (last - first) / gain > 1
     assert len(ws.load("run/model")) > 100
+
+
+def test_a_merge_that_takes_the_chat_template_stops_at_the_end_of_its_turn(tmp_path):
+    out = ws.merge("slerp", [CHAT], base=SMOL, t=0.9, chat_template="auto").save(tmp_path / "out")
+    stops = tiny.loaded(out).generation_config.eos_token_id
+    assert AutoTokenizer.from_pretrained(out).decode(stops) == "<|endoftext|><|im_end|>"
+    with pytest.warns(ws.WeightsmithWarning, match="does not have as tokens"):
+        ws.merge("passthrough", [SMOL], chat_template="llama3")

@@ -53,6 +53,7 @@ def rendered(folder, **options):
     )
 
 
+@pytest.mark.filterwarnings("ignore:.*does not have as tokens")
 @pytest.mark.parametrize("template", RENDERED)
 def test_a_template_replaces_every_older_one(make, tmp_path, template):
     base = make("base", {"default": FIRST, "tool_use": LAST})

@@ -32,7 +32,7 @@ LLAVA = {
 
 def logits(model):
     inputs = {"input_ids": IDS}
-    if model.config.model_type == "vit":
+    if model.config.model_type in ("vit", "dinov2"):
         inputs = {"pixel_values": torch.linspace(-1, 1, 192).reshape(1, 3, 8, 8)}
     elif model.config.model_type == "t5":
         inputs["decoder_input_ids"] = IDS
@@ -60,6 +60,9 @@ def assert_reproduces(model, base, folder, start=None):
         ("T5ForConditionalGeneration", T5),
         ("GPTNeoXForCausalLM", SMALL),
         ("ViTForImageClassification", VISION),
+        ("Dinov2ForImageClassification", VISION),
+        ("DistilBertForMaskedLM", {"vocab_size": 48, "dim": 16, "n_layers": 1, "n_heads": 2}),
+        ("MambaForCausalLM", {"vocab_size": 48, "hidden_size": 8, "num_hidden_layers": 1}),
         ("LlavaForConditionalGeneration", LLAVA),
         ("MixtralForCausalLM", {**SMALL, "num_local_experts": 2}),
     ],

@@ -81,7 +81,7 @@ def test_a_row_too_long_for_the_limit_is_refused_with_a_limit_that_does():
 
 def test_a_file_that_shrinks_during_a_save_is_named(tmp_path):
     path = tmp_path / "w.safetensors"
-    save_file({"w": np.ones(5_000_000, np.float32)}, path)
+    save_file({"w": np.ones(10_000_000, np.float32)}, path)
 
     def cut_short(done, total):
         if done:

@@ -15,6 +15,7 @@ from weightsmith.errors import InputError, WeightsmithNote, listing, warn
 from weightsmith.weights.adapters.exporting import Pair, as_adapter
 from weightsmith.weights.adapters.factoring import factorize, workspace_bytes
 from weightsmith.weights.adapters.names import (
+    KNOWN_FAMILIES,
     TASK_HEAD,
     conv1d_weights,
     find_names,
@@ -46,7 +47,7 @@ DEFAULT_RANK = 32
 
 # Matrices that are not Linear layers, so that peft would not put factors on them in this form.
 _NOT_LINEAR = re.compile(
-    r".*(embed\w*|(^|\.)(wte|wpe|shared|relative_attention_bias|gate|router|\w*norm\w*))\.weight"
+    r".*(embed\w*|(^|\.)(wte|wpe|shared|relative_attention_bias|gate|router|mixer\.out_proj|\w*norm\w*))\.weight"
 )
 _BEHAVIOUR = re.compile(r"rope_\w+|\w+_eps(ilon)?|hidden_act\w*|sliding_window|num_\w+_heads")
 
@@ -95,6 +96,16 @@ def extract_lora(
         raise InputError(
             f"{model.name} and {base.name} differ in no Linear layer, so there is no LoRA to "
             "extract. Check that the model and the base are the ones that you meant."
+        )
+    config = model.config or {}
+    if (
+        (kind := config.get("model_type"))
+        and not KNOWN_FAMILIES.fullmatch(str(kind))
+        and "auto_map" not in config
+    ):
+        warn(
+            f"transformers may rename the layers of {kind} as it loads them, and peft would then "
+            "skip their factors. Check once that peft warns of no unexpected or missing keys."
         )
     # peft expects a task's head in every adapter for that task.
     kept = [name for name in model if name in changes or TASK_HEAD.fullmatch(name)]

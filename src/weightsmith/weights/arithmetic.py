@@ -24,7 +24,7 @@ from weightsmith.config.choices import Choice
 from weightsmith.errors import InputError, listing, suggestion
 from weightsmith.weights import statistics, steps
 from weightsmith.weights.checkpoint import Checkpoint
-from weightsmith.weights.comparing import matched
+from weightsmith.weights.comparing import matched, warn_of_other_meanings
 from weightsmith.weights.dtypes import DType, parse_result_dtype, promote
 from weightsmith.weights.formats.side_files import with_setting
 from weightsmith.weights.loading import load
@@ -298,6 +298,7 @@ def _combine(
     device = placement.get("device")
     checkpoints = [load(operand) for operand in operands]
     groups = _groups(checkpoints, keys)
+    warn_of_other_meanings(checkpoints)
     results = {}  # by operands, so that what is tied in all of them stays tied
     for xs in dict.fromkeys(groups.values()):
         results[xs] = step(*xs) if xs[0].dtype.is_float else xs[0]

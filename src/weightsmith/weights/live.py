@@ -103,6 +103,13 @@ def _stored(tensor: torch.Tensor, dtype: DType) -> Array:
     return np.asarray(tensor.resolve_neg().view(_BITS[dtype.itemsize]).numpy().view(dtype.storage))
 
 
+def raw_bytes(tensor: torch.Tensor) -> Any:
+    """A dense tensor's elements, in order, as a buffer on the host."""
+    if not tensor.numel():
+        return b""
+    return tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
+
+
 def torch_dtype(dtype: DType) -> torch.dtype:
     return getattr(torch, dtype.name)
 

@@ -46,9 +46,10 @@ class Heads:
         experts = [model for model in self._models if model is not base]
         if not self._all_agree(experts):
             kinds = "; ".join(f"{model.name} has {self._describe(model)}" for model in experts)
+            or_base = " or `head_from: base`" if base else ""
             raise InputError(
                 f"The models have different heads, which cannot be merged: {kinds}. Name the one "
-                "that gives the head and the labels, with `head_from: MODEL` or `head_from: base`."
+                f"that gives the head and the labels, with `head_from: MODEL`{or_base}."
             )
         return experts[0]
 

@@ -42,6 +42,10 @@ class Slerp(Method):
         ends = inputs.with_base
         return weighted_sum(ends, arc_weights(gram(ends), self.t, straight_above=0.9995))
 
+    def doubts(self, models: int) -> Iterator[str]:
+        if not -1 <= self.t <= 2:
+            yield f"`t` goes from 0 to 1 between the models, so {self.t:g} lies far beyond them"
+
 
 class NuSlerp(Method):
     """Goes along the arc between two models, or between their deltas if there is a base.

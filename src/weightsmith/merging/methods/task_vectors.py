@@ -60,7 +60,10 @@ class _Thinning(_TaskVectors):
     def doubts(self, models: int) -> Iterator[str]:
         yield from super().doubts(models)
         if not all(0 <= density <= 1 + 1e-9 for density in self.density):
-            yield "A density is a share from 0 to 1; above 1 keeps all, and below 0 nothing"
+            yield (
+                f"A density is a share from 0 to 1, but these are {list(self.density)}; above 1 "
+                "keeps all, and below 0 nothing"
+            )
 
 
 class TaskArithmetic(_TaskVectors):

@@ -42,6 +42,11 @@ def plan_stage(
     """Faults go to `findings`. They are raised here only if planning cannot go on."""
     recipe, donor = stage.recipe, cast.donor
     config = copy.deepcopy(donor.config)
+    if not config and (others := [model.name for model in cast.merged if model.config]):
+        findings.doubt(
+            f"The result has no config, as {donor.name} has none. To take that of {others[0]}, "
+            "list it first, or put its config.json beside the weights."
+        )
     alike = check_configs(cast.merged, donor, recipe.allow_crimes, findings)
     giver = _fit_together(stage, cast, config, findings)
     if not alike or not _have_names_in_common(cast, giver, findings):

@@ -15,6 +15,7 @@ from weightsmith.merging.recipe.schema import Tokenizer
 from weightsmith.merging.vocabulary import templates
 from weightsmith.merging.vocabulary.files import (
     GENERATION,
+    SETTINGS,
     ids_needed,
     json_in,
 )
@@ -24,6 +25,7 @@ from weightsmith.weights.files import File
 from weightsmith.weights.formats.side_files import (
     Json,
     SideFiles,
+    added_tokens,
     belongs_to_tokenizer,
     write_json,
 )
@@ -156,7 +158,8 @@ class Alignment:
                 self._rewrite(files, config, self._size)
             if self._size:
                 self._check(tensors, files, config, self._size)
-            return self._with_template(files)
+            self._check_class(files)
+            return self._with_template(files, config)
         return files
 
     def _pad(self, tensors: dict[str, LazyTensor], size: int) -> None:
@@ -234,9 +237,48 @@ class Alignment:
                 "rows, add `tokenizer_source: base`."
             )
 
-    def _with_template(self, files: SideFiles) -> SideFiles:
+    def _check_class(self, files: SideFiles) -> None:
+        kinds = [model.config.get("model_type") for model in (self._owner, self._cast.donor)]
+        if (
+            all(kinds)
+            and kinds[0] != kinds[1]
+            and "tokenizer_class" not in json_in(files, SETTINGS)
+        ):
+            self._findings.doubt(
+                f"{self._where}: The tokenizer of {self._owner.name} takes its class and special "
+                f"tokens from the type {kinds[0]}, which the result does not have. Load it, save "
+                "it with save_pretrained(), and name that folder as the source."
+            )
+
+    def _fit_template(self, files: SideFiles, config: Json) -> SideFiles:
+        """A chat model must stop at the token with which its new template ends a turn."""
+        ids, markers = added_tokens(files), templates.markers_in(self._templates)
+        is_named = str(self._stage.recipe.chat_template).strip() in templates.NAMED
+        if is_named and ids and (absent := [marker for marker in markers if marker not in ids]):
+            self._findings.doubt(
+                f"{self._stage.document.where('chat_template')}: The template writes "
+                f"{listing(absent)}, which the tokenizer does not have as tokens. Choose the "
+                "template that the models were trained with."
+            )
+        generation = json_in(files, GENERATION)
+        stops = generation.get("eos_token_id", config.get("eos_token_id"))
+        stops = stops if isinstance(stops, list) else [] if stops is None else [stops]
+        ends = [m for m in markers if m in templates.TURN_ENDS and m in ids and ids[m] not in stops]
+        if not ends:
+            return files
+        self._findings.note(
+            f"Generation also stops at {listing(ends)}, which ends the template's turns."
+        )
+        generation = generation or {
+            k: v for k, v in config.items() if k in ("bos_token_id", "pad_token_id")
+        }
+        generation.pop("_from_model_config", None)
+        generation["eos_token_id"] = [*stops, *map(ids.get, ends)]
+        return {**files, GENERATION: write_json(generation)}
+
+    def _with_template(self, files: SideFiles, config: Json) -> SideFiles:
         if self._templates:
-            return templates.with_templates(files, self._templates)
+            return self._fit_template(templates.with_templates(files, self._templates), config)
         if self._stage.recipe.chat_template is not None:
             where = self._stage.document.where("chat_template")
             self._findings.doubt(f"{where}: No input has a chat template for `auto` to choose.")

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import re
-
 from weightsmith.weights.files import File
 from weightsmith.weights.formats.side_files import (
     TOKENIZER_FILES,
     Json,
     SideFiles,
+    added_tokens,
     read_json,
 )
 
@@ -66,7 +65,5 @@ def same_tokens(a: SideFiles, b: SideFiles) -> bool:
 
 
 def ids_needed(files: SideFiles) -> int:
-    """One more than the highest id of an added token. Those come first in tokenizer.json."""
-    head = chunk(files[TOKENIZER], 0) if TOKENIZER in files else b""
-    ids = re.findall(rb'"id":\s*(\d{1,9}),\s*"content"', head)
-    return max(map(int, ids), default=-1) + 1
+    """One more than the highest id of an added token."""
+    return max(added_tokens(files).values(), default=-1) + 1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +16,8 @@ Templates = dict[str, str]  # by name; most models have only `default`
 
 _FILE, _FOLDER = "chat_template.jinja", "additional_chat_templates/"
 _KEY = "chat_template"
+_MARKER = re.compile(r"<\|\w+\|>|\[\|\w+\|\]|<\w+_of_turn>")
+TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<|end|>", "[|endofturn|]", "<end_of_turn>")
 
 
 def _each_turn(turn: str, prompt: str, start: str = "") -> str:
@@ -99,6 +102,11 @@ def _check_syntax(text: str) -> None:
         ) from error
     except RecursionError as error:
         raise InputError("The chat template is nested too deeply. Simplify it.") from error
+
+
+def markers_in(templates: Templates) -> list[str]:
+    """The texts in a template that are meant to be single tokens."""
+    return list(dict.fromkeys(_MARKER.findall(" ".join(templates.values()))))
 
 
 def has_template(files: SideFiles) -> bool:

@@ -39,6 +39,7 @@ def as_adapter(
     modules = {key[: dot.start()] for key in live.values() for dot in re.finditer(r"\.", key)}
     saved = {owners[name] for name in whole} - {module.rpartition(".")[0] for module in modules}
     saved -= {owners[name] for name in live if name not in whole or name in tied}
+    saved &= {owners[name] for name in live if not name.endswith("bias")}  # its weight is implied
     saved -= {ending for module in modules - saved for ending in _tails(module)}
     rank = next(iter(factors.values()))[0].shape[0]
     place = base.locations[0] if len(base.locations) == 1 else None

@@ -19,6 +19,13 @@ TASKS = {
 
 _CONV1D = re.compile(r"(.*\.)?(c_attn|q_attn|c_proj|c_fc)\.weight")
 _VISION_TRANSFORMERS = ("vit", "deit", "vit_mae", "vit_msn", "ijepa")
+_DINOS = ("dinov2", "dinov2_with_registers")
+# Those whose live names are known: the rules below cover them, or transformers keeps their names.
+KNOWN_FAMILIES = re.compile(
+    rf"{'|'.join(_VISION_TRANSFORMERS + _DINOS)}|bart|(distil|modern)?bert|(xlm-)?roberta"
+    r"|deberta-v2|falcon|gemma[23]?|gemma3_text|gpt2|gpt_neox|llama|llava|mamba|mi[sx]tral"
+    r"|mpnet|m?t5|olmo2|opt|phi3?|qwen[23]|qwen2(_5)?_vl|smollm3|whisper"
+)
 # What transformers 5 renames while it loads a checkpoint.
 _IN_VISION_TRANSFORMERS = [
     (r"\bencoder\.layer\.", "layers."),
@@ -72,6 +79,8 @@ def live_names(names: Collection[str], config: Json) -> dict[str, str]:
     rules, kind = list(_IN_ALL_MODELS), str(config.get("architectures"))
     if config.get("model_type") in _VISION_TRANSFORMERS:
         rules += _IN_VISION_TRANSFORMERS
+    if config.get("model_type") in _DINOS:
+        rules += _IN_VISION_TRANSFORMERS[1:3]
     if "ConditionalGeneration" in kind and config.keys() & {"vision_config", "audio_config"}:
         rules += _IN_MULTIMODAL_MODELS
     if "LMHeadModel" in kind:  # GPT-2 is published without its prefix
