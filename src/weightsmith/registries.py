@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, TypeVar
-
-from pydantic import ValidationError
 
 from weightsmith import data, models, tasks, training
 from weightsmith.config.choices import folded, unknown
-from weightsmith.config.components import check_block
+from weightsmith.config.components import build_block
 from weightsmith.config.registry import Registry
-from weightsmith.config.spec import explain
-from weightsmith.errors import InputError
 from weightsmith.merging.methods import METHODS
 
 Entry = TypeVar("Entry", bound=Callable[..., Any])
@@ -76,11 +72,4 @@ def build(kind: str | Callable[..., Any], block: Any = None, /, **given: Any) ->
         registry = registry_named(kind)
     else:
         registry, block = _UNLISTED, {**(block or {}), "type": kind}
-    try:
-        component = check_block(registry, dict(block) if isinstance(block, Mapping) else block)
-    except ValidationError as error:
-        places = ((".".join(map(str, keys)), text) for keys, text in explain(error))
-        raise InputError(
-            *(f"{place}: {text}" if place else text for place, text in places)
-        ) from error
-    return component.build(**given)
+    return build_block(registry, block, **given)

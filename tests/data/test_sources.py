@@ -158,6 +158,19 @@ def test_an_image_folder(tmp_path):
         assert label == (shade > 0.5)
 
 
+def test_what_is_inferred_or_left_out_is_said(tmp_path, capsys):
+    for name in "train", "eval", "train_2":
+        (tmp_path / f"{name}.csv").write_text("id,b,a,y\n1,2,3,no\n2,3,4,yes\n")
+    with pytest.warns(ws.WeightsmithWarning, match=r"and not train_2\.csv"):
+        task = ws.Classification({"type": "files", "path": tmp_path}, transforms=["gaussian_noise"])
+    ws.train(out=tmp_path / "run", model=torch.nn.Linear(2, 2), task=task)
+    assert capsys.readouterr().err.splitlines()[:3] == [
+        "Samples: 2 to train, 2 to validate.",
+        "Input: b, a. Target: y. Not used: id.",
+        "2 classes: no, yes.",
+    ]
+
+
 def test_labels_spelt_in_two_ways_are_pointed_out():
     with pytest.warns(ws.WeightsmithWarning, match="'Good' and 'good' count as two"):
         task = ws.Classification([("a", label) for label in ("good", " good", "Good", 2, "2.0")])

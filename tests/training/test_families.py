@@ -63,6 +63,7 @@ def pairs_loss(model, path):
         if model.config.is_encoder_decoder:
             inputs, labels = prompt, answer
         else:
+            prompt = tokenizer(path)(pair["prompt"] + "\n")["input_ids"]
             answer = [*answer, tokenizer(path).eos_token_id]
             inputs, labels = prompt + answer, [-100] * len(prompt) + answer
         loss = model(input_ids=torch.tensor([inputs]), labels=torch.tensor([labels])).loss
@@ -132,8 +133,14 @@ HI, BYE = {"role": "user", "content": "hi"}, {"role": "assistant", "content": "b
 @pytest.mark.parametrize(
     ("row", "seen", "counted"),
     [
-        ({"instruction": "ab", "input": "cd", "output": "e"}, "ab<unk><unk>cde</s>", "e</s>"),
-        ({"instruction": "ab", "input": "", "output": "e"}, "abe</s>", "e</s>"),
+        ({"instruction": "ab", "input": "cd", "output": "e"}, "ab<unk><unk>cd<unk>e</s>", "e</s>"),
+        ({"instruction": "ab", "input": "", "output": "e"}, "ab<unk>e</s>", "e</s>"),
+        (
+            {"response": " d", "context": "c", "instruction": "b", "system": "a"},
+            "a<unk><unk>b<unk><unk>c<unk>d</s>",
+            "<unk>d</s>",
+        ),
+        ({"messages": [HI, {**BYE, "role": "Bot"}]}, "Hhi</s>Abye</s>", "bye</s>"),
         ({"text": "abc", "source": "web"}, "abc</s>", "bc</s>"),
         ({"prompt": [HI], "completion": [BYE]}, "Hhi</s>Abye</s>", "bye</s>"),
         ({"messages": json.dumps([HI, BYE])}, "Hhi</s>Abye</s>", "bye</s>"),
@@ -198,6 +205,14 @@ def test_lora_resumes_and_gives_an_adapter_that_peft_and_merge_read(base, bases,
         assert pairs_loss(loaded, bases[base]).item() == pytest.approx(
             run.metrics["valid/loss"], rel=1e-5
         )
+    with pytest.raises(ws.InputError, match="is an adapter"):
+        runs.train(tmp_path / "d", f"model.path={tmp_path}/a/model", **keys)
+    runs.train(
+        tmp_path / "d", f"model.start_from={tmp_path}/a/model", "evaluate.at_start=true", **keys
+    )
+    assert runs.lines(tmp_path / "d")[0]["valid/loss"] == pytest.approx(
+        run.metrics["valid/loss"], rel=1e-5
+    )
     assert run.metrics["valid/loss"] < pairs_loss(tiny.loaded(bases[base]), bases[base]).item()
 
 

@@ -323,6 +323,15 @@ def test_progress_is_right_from_the_first_step_and_after_a_resume(tmp_path, monk
         ({"hooks": ["early_stopping"]}, "needs validation data"),
         ({"hooks": [Call(on_batch_end=print)]}, "`on_batch_end`, which is never called"),
         ({"task": {"data": SPLITS}, "evaluate": {"monitor": "acuracy"}}, "mean 'valid/accuracy'"),
+        (
+            {"task": type("Own", (Selective,), {"training_step": print})(runs.points())},
+            "Own has `training_step`",
+        ),
+        (
+            {"task": ws.Classification(runs.points(), loss=nn.Bilinear(1, 1, 1))},
+            "`criterion` has parameters",
+        ),
+        ({"task": {"transforms": [{"type": "normalize", "mean": 0, "std": 0}]}}, "greater than 0"),
         ({"task": ws.Task(runs.points())}, "must define `loss"),
     ],
 )

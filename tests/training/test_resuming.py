@@ -347,14 +347,29 @@ def test_a_data_file_may_move_but_not_change(tmp_path):
         on("c", 3)
 
 
+def test_other_live_data_or_layers_are_not_resumed(tmp_path):
+    def run(activation, data):
+        model = torch.nn.Sequential(torch.nn.Linear(4, 3), activation)
+        return runs.train(tmp_path, model=model, task={"data": data})
+
+    inputs, labels = runs.points().tensors
+    assert run(torch.nn.ReLU(), runs.points()).step == run(torch.nn.ReLU(), runs.points()).step
+    with pytest.raises(ws.InputError, match="the live model's layers"):
+        run(torch.nn.Tanh(), runs.points())
+    with pytest.raises(ws.InputError, match="the data's checksum"):
+        run(torch.nn.ReLU(), torch.utils.data.TensorDataset(-inputs, labels))
+
+
 def test_what_is_not_the_runs_own_is_never_overwritten(tmp_path):
     (tmp_path / "metrics.jsonl").write_text("mine")
     with pytest.raises(ws.InputError, match=r"holds metrics\.jsonl, but no checkpoint"):
         runs.train(tmp_path)
     runs.train(tmp_path / "run")
-    (tmp_path / "run/model/notes.txt").write_text("mine")
-    with pytest.raises(ws.InputError, match=r"notes\.txt"):
-        runs.train(tmp_path / "run")
+    for name in "notes.txt", "config.json":
+        (tmp_path / "run/model" / name).write_text("mine")
+    runs.train(tmp_path / "run")
+    assert (tmp_path / "run/model/config.json").read_text() == "mine"
+    runs.train(tmp_path / "run", "stop.max_epochs=2")
     shutil.rmtree(tmp_path / "run/checkpoints")
     with pytest.raises(ws.InputError, match="holds model"):
         runs.train(tmp_path / "run")

@@ -18,6 +18,7 @@ from weightsmith.config.blocks import Block, Text, fault
 from weightsmith.config.documents import Keys
 from weightsmith.config.registry import Registry
 from weightsmith.config.signatures import PREFIX, block_for, signature_of
+from weightsmith.config.spec import explain
 from weightsmith.errors import InputError
 
 
@@ -131,6 +132,16 @@ def check_block(registry: Registry[Any], block: Any) -> Component:
         raise fault((), f"This {registry.noun} needs a `type`. {listed}")
     settings = block_of(registry, entry).model_validate(arguments)
     return Component(registry, name, entry, settings, getattr(kind, "where", ""))
+
+
+def build_block(registry: Registry[Any], block: Any, /, **given: Any) -> Any:
+    """Check and build a block from Python. A live object is returned as it is."""
+    try:
+        component = check_block(registry, block)
+    except ValidationError as error:
+        places = ((".".join(map(str, keys)), text) for keys, text in explain(error))
+        raise InputError(*(f"{at}: {text}" if at else text for at, text in places)) from error
+    return component.build(**given)
 
 
 def _holds_only_objects(block: dict[Any, Any]) -> bool:

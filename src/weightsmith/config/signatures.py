@@ -134,9 +134,11 @@ def _checked(name: str, annotation: Any, nested: Callable[[Any], Any]) -> Any:
             return sys.modules["torch"].tensor(value, dtype=sys.modules["torch"].float32)
         try:
             return handler(value)
-        except ValidationError:
+        except ValidationError as error:
             if any(typing.get_origin(part) in _UNIONS and _is_choice(part) for part in parts):
-                text = f"`{name}` should be {readable(annotation)}, not {value!r:.60}."
+                bounds = [e["msg"] for e in error.errors() if "_than" in e["type"]]
+                wanted = bounds[0].partition(" be ")[2] if bounds else readable(annotation)
+                text = f"`{name}` should be {wanted}, not {value!r:.60}."
                 raise ValueError(text) from None  # and not one message for each option
             raise
 

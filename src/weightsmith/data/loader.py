@@ -163,4 +163,7 @@ class Loader:
 
     def _no_batches(self) -> InputError:
         advice = "Lower `batch_size`, or turn `drop_last` off." if self._settings.drop_last else ""
-        return InputError(f"The {self._phase} data gives no batch. {advice or 'It is empty.'}")
+        return InputError(
+            f"The {self._phase} data gives no batch. "
+            f"{advice or 'It is empty, or can be read only once.'}"
+        )

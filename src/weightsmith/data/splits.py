@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import auto
@@ -13,6 +14,7 @@ import torch
 from weightsmith.config.choices import Choice, folded
 from weightsmith.data import DATASETS
 from weightsmith.errors import InputError
+from weightsmith.weights.live import raw_bytes
 
 
 class Phase(Choice):
@@ -26,6 +28,7 @@ _OTHER_NAMES = {
     "val": Phase.VALID,
     "validation": Phase.VALID,
     "dev": Phase.VALID,
+    "eval": Phase.VALID,
     "testing": Phase.TEST,
 }
 
@@ -55,6 +58,18 @@ class Splits:
             raise InputError(f"The splits are train, valid and test, not {[*data]!r:.80}.")
         return cls(**named)
 
+    def checksum(self) -> str | None:
+        """The source's digest, or else one of the samples if they are in memory."""
+        if self.digest:
+            return self.digest
+        digest = hashlib.sha256()
+        for data in self.train, () if self.valid is None else self.valid:
+            data = data.dataset if isinstance(data, Part) else data
+            if not isinstance(data, torch.utils.data.TensorDataset | torch.Tensor | list | tuple):
+                return None
+            _add_to(digest, getattr(data, "tensors", data))
+        return digest.hexdigest()
+
     def with_holdout(self, fraction: float) -> Splits:
         """Validate on a part of the training data. It is the same part whatever the run's seed."""
         if self.valid is not None:
@@ -65,6 +80,18 @@ class Splits:
         held = max(1, round(fraction * len(order)))
         valid, train = (Part(self.train, np.sort(part)) for part in np.split(order, [held]))
         return replace(self, train=train, valid=valid)
+
+
+def _add_to(digest: Any, value: Any) -> None:
+    if isinstance(value, torch.Tensor) and not value.is_sparse:
+        digest.update(raw_bytes(value))
+    elif isinstance(value, np.ndarray) and value.dtype.kind != "O":
+        digest.update(value.tobytes())
+    elif isinstance(value, str | float | int):
+        digest.update(ascii(value).encode())
+    elif isinstance(value, dict | list | tuple):
+        for part in value.values() if isinstance(value, dict) else value:
+            _add_to(digest, part)
 
 
 class Part:

@@ -55,7 +55,7 @@ class Lora(Block):
             fan_in_fan_out=any(not isinstance(layer, nn.Linear) for layer in layers.values()),
             use_rslora=self.rslora,
             use_dora=self.dora,
-            revision=getattr(getattr(backbone, "config", None), "_commit_hash", None),
+            revision=getattr(backbone, "hub_revision", None),
         )
         try:
             family.adapter = peft.get_peft_model(backbone, config, revision=config.revision)

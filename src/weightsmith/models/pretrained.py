@@ -73,6 +73,8 @@ def fetched(kind: Any, path: str, what: str, **options: Any) -> Any:
 
 def fetched_model(kind: Any, path: str, dtype: WeightType, options: dict[str, Any] | None) -> Any:
     """Weights of the backbone that the checkpoint does not give are never left random silently."""
+    if Path(path, "adapter_config.json").exists() and not Path(path, "config.json").exists():
+        raise InputError(f"{path} is an adapter. Give its base as `path`, and it as `start_from`.")
     model, report = fetched(
         kind,
         path,
@@ -82,6 +84,8 @@ def fetched_model(kind: Any, path: str, dtype: WeightType, options: dict[str, An
         ignore_mismatched_sizes=True,
         **options or {},
     )
+    # For an adapter, which must name the very base that it was trained on.
+    model.hub_revision = None if os.path.isdir(path) else path.partition("@")[2] or None
     resized = [key if isinstance(key, str) else key[0] for key in report["mismatched_keys"]]
     fresh = sorted({*report["missing_keys"], *resized})
     prefix = "" if model.base_model is model else f"{model.base_model_prefix}."
@@ -105,6 +109,12 @@ def fetched_classifier(
     known = fetched(transformers.AutoConfig, path, "the config", **trust).id2label or {}
     if head.labels and sorted(known.values()) == sorted(head.labels):
         head = Head(head.size, tuple(known[number] for number in sorted(known)))
+    elif len(known) == head.size and not str(known.get(0)).startswith("LABEL_"):
+        warn(
+            f"The head of {path} was made for {listing(known.values())}, and is trained anew from "
+            "there.",
+            WeightsmithNote,
+        )
     labels = head.labels or [f"LABEL_{number}" for number in range(head.size)]
     described = {
         "id2label": dict(enumerate(labels)),

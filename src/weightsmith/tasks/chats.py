@@ -9,11 +9,11 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from weightsmith.errors import InputError
+from weightsmith.errors import InputError, listing
 
 Stretch = tuple[int, int]
 
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
+_ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
 
 
 def messages_in(value: Any) -> list[Mapping[str, Any]]:
@@ -53,6 +53,9 @@ def rendered(tokenizer: Any, messages: list[Mapping[str, Any]]) -> tuple[str, li
         ending = through.rpartition(content)[2]
         end = start + len(content)
         turns.append((start, end + _shared_start(text[end:], ending)))
+    if len(turns) == 1:
+        roles = listing(dict.fromkeys(message["role"] for message in messages))
+        raise InputError(f"It has no turn of the assistant. Its roles are: {roles}.")
     return text, turns[1:]
 
 
@@ -62,11 +65,9 @@ def _shared_start(first: str, second: str) -> int:
 
 
 def _message(message: Any) -> Mapping[str, Any]:
-    if isinstance(message, Mapping) and "from" in message and "value" in message:
-        return {
-            "role": _SHAREGPT_ROLES.get(message["from"], message["from"]),
-            "content": message["value"],
-        }
+    if isinstance(message, Mapping) and "from" in message and "value" in message:  # ShareGPT's
+        message = {"role": message["from"], "content": message["value"]}
     if not isinstance(message, Mapping) or "role" not in message:
         raise InputError(f"A message has a `role` and a `content`, but one is {message!r:.60}.")
-    return message
+    role = str(message["role"]).strip().lower()
+    return {**message, "role": _ROLES.get(role, role)}

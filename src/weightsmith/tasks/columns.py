@@ -6,7 +6,8 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from weightsmith.data.splits import is_stream, sample_id
+from weightsmith.data.sources.tables import Table
+from weightsmith.data.splits import Part, is_stream, sample_id
 from weightsmith.errors import InputError, listing, suggestion
 
 Key = str | int
@@ -28,6 +29,9 @@ class Columns:
                 "input and target."
             )
         self.keys: list[Key] = list(sample if self._is_named else range(len(sample)))
+        # In JSON Lines, a later row may have fields that the first lacks.
+        source = dataset.dataset if isinstance(dataset, Part) else dataset
+        self.keys = source.names if isinstance(source, Table) else self.keys
 
     def usual(self, names: Sequence[str]) -> Key | None:
         """The first of these names that is a column, in any letter case."""
@@ -50,7 +54,16 @@ class Columns:
             return self.named(given)
         if (key := self.usual(usual) if self._is_named else 1) is None:
             raise self.missing("target", usual)
+        found = [name for name in usual if self.usual([name]) is not None]
+        if len(found) > 1 and found[0] not in ("label", "target"):
+            raise InputError(f"Any of {listing(found)} may be the target. Name it as `target`.")
         return [key]
+
+    def description(self, inputs: Sequence[Key], targets: Sequence[Key]) -> list[str]:
+        unused = [key for key in self.keys if key not in (*inputs, *targets)]
+        parts = {"Input": inputs, "Target": targets, "Not used": unused}
+        texts = [f"{label}: {listing(keys, 8)}." for label, keys in parts.items() if keys]
+        return [" ".join(texts)] if self._is_named else []
 
     def input(
         self, given: str | Sequence[str] | None, usual: Sequence[str], target: Sequence[Key]

@@ -19,7 +19,8 @@ from weightsmith.tasks.chats import Stretch, messages_in, rendered
 from weightsmith.tasks.columns import Columns, Key, field
 from weightsmith.tasks.task import Loss, Task
 
-_PROMPT_NAMES = ("instruction", "input", "prompt", "source", "question")
+_REQUEST_NAMES = ("instruction", "prompt", "question")
+_PROMPT_NAMES = (*_REQUEST_NAMES, "input", "source")
 _ANSWER_NAMES = ("completion", "target", "output", "response", "answer", "summary")
 _CHAT_NAMES = ("messages", "conversations", "conversation")
 
@@ -29,7 +30,10 @@ class _Language(Task):
 
     data: Splits
     inputs: Any
+    _columns: Columns
     _input_keys: list[Key]
+    _target_key: Key | None
+    _score_names = ("loss", "perplexity")
 
     def loss(self, output: Any, batch: Any) -> Loss:
         labels = batch["labels"].flatten()
@@ -48,10 +52,16 @@ class _Language(Task):
             kind = "seq2seq_lm" if is_pair else "causal_lm"
             raise InputError(f"This task needs a model of the type {kind}, with its tokenizer.")
 
+    def _description(self) -> list[str]:
+        targets = [] if self._target_key is None else [self._target_key]
+        return super()._description() + self._columns.description(self._input_keys, targets)
+
     def _prompt(self, sample: Any, phase: Phase) -> str:
         """Its columns that are not empty, a blank line apart."""
-        first, *rest = self._input_keys
-        texts = [_text(sample, first), *(_text(sample, key) for key in rest if sample.get(key))]
+        filled = [
+            key for key in self._input_keys if not isinstance(sample, Mapping) or sample.get(key)
+        ]
+        texts = [_text(sample, key) for key in filled or self._input_keys[:1]]
         return str(self.transformed("\n\n".join(texts), phase))
 
 
@@ -67,8 +77,12 @@ def _prompt_keys(
     if given:
         return columns.named(given)
     found = [key for name in usual if (key := columns.usual([name])) is not None]
-    if [str(key).lower() for key in found[:2]] == ["instruction", "input"]:  # as Alpaca has them
-        return found[:2]
+    if found and str(found[0]).lower() in _REQUEST_NAMES:  # as in Alpaca, Dolly and Orca
+        parts = (
+            columns.usual([name])
+            for name in ("system", "system_prompt", str(found[0]), "context", "input")
+        )
+        return [key for key in parts if key is not None]
     if len(found) > 1:
         raise InputError(
             f"Any of {listing(found)} may be the input. Name it as the task's `input`."
@@ -90,10 +104,11 @@ class CausalLanguageModelling(_Language):
         target: str | None = None,
         mask_prompt: bool = True,
         pack: bool = False,
+        separator: str = "\n",
         **options: Any,
     ) -> None:
         super().__init__(data, **options)
-        columns = Columns(self.data.train)
+        self._columns = columns = Columns(self.data.train)
         answer = columns.named(target)[0] if target else columns.usual(_ANSWER_NAMES)
         if not input and not target and (whole := columns.usual(("input_ids", *_CHAT_NAMES))):
             self._input_keys, answer = [whole], None
@@ -109,6 +124,7 @@ class CausalLanguageModelling(_Language):
         self._is_chat = is_list and not self._is_tokenised
         self._masks_prompt = mask_prompt
         self._packs = pack
+        self._separator = separator
         if pack and (
             self._is_tokenised or self._is_chat or self._target_key or is_stream(self.data.train)
         ):
@@ -149,7 +165,10 @@ class CausalLanguageModelling(_Language):
             )
         else:
             prompt = self._prompt(sample, phase)
-            text = prompt + (_text(sample, self._target_key) if self._target_key else "")
+            answer = _text(sample, self._target_key) if self._target_key else ""
+            if answer[:1].strip() and prompt[-1:].strip():
+                prompt += self._separator
+            text = prompt + answer
             answers = [(len(prompt) if self._target_key else 0, len(text))]
         # As one text, since tokens may span the joint. A template writes its own special tokens.
         encoded = tokenizer(
@@ -173,6 +192,11 @@ class CausalLanguageModelling(_Language):
 
     def _attach(self, family: Family, device: torch.device) -> None:
         super()._attach(family, device)
+        if _sees_ahead(family.module, device):
+            raise InputError(
+                "This model sees the tokens that it should predict, as an encoder such as BERT "
+                "does. Use a decoder."
+            )
         if self._is_chat and not self.inputs.tokenizer.chat_template:
             raise InputError(
                 "The data holds chats, but the tokenizer has no chat template. Use the model's "
@@ -199,8 +223,24 @@ class CausalLanguageModelling(_Language):
         return [{"input_ids": block} for block in blocks if len(block) > 1]
 
 
+def _sees_ahead(model: torch.nn.Module, device: torch.device) -> bool:
+    """Whether the first position's output has a gradient at the second position's input."""
+    inputs = model.get_input_embeddings()(torch.tensor([[1, 2]], device=device)).detach()
+    hook = model.get_input_embeddings().register_forward_hook(
+        lambda *_: inputs.requires_grad_() * 1
+    )
+    try:
+        logits = model(input_ids=torch.tensor([[1, 2]], device=device), use_cache=False).logits
+    finally:
+        hook.remove()
+    (gradient,) = torch.autograd.grad(logits[0, 0].float().square().sum(), inputs)
+    return bool(gradient[0, 1].norm() > 1e-5 * gradient[0, 0].norm())
+
+
 class SequenceToSequence(_Language):
     """Write a target text for an input text, with an encoder-decoder. `prefix` begins inputs."""
+
+    _target_key: Key
 
     def __init__(
         self,
@@ -211,7 +251,7 @@ class SequenceToSequence(_Language):
         **options: Any,
     ) -> None:
         super().__init__(data, **options)
-        columns = Columns(self.data.train)
+        self._columns = columns = Columns(self.data.train)
         (self._target_key,) = columns.target(target, _ANSWER_NAMES)
         self._input_keys = _prompt_keys(columns, input, (*_PROMPT_NAMES, "text"))
         self._prefix = prefix

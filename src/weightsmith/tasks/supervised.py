@@ -12,6 +12,7 @@ from typing import Annotated, Any
 import numpy as np
 import torch
 
+from weightsmith.config.components import build_block
 from weightsmith.data import DATASETS
 from weightsmith.data.splits import Phase, Splits, column, is_stream, sample_id
 from weightsmith.data.transforms import to_tensor
@@ -45,8 +46,8 @@ class _Supervised(Task):
             raise InputError(
                 "A loss must be a mean, or a value for each sample. Remove `reduction`."
             )
-        self.criterion = loss
-        columns = Columns(self.data.train)
+        self.criterion = None if loss is None else build_block(LOSSES, loss)
+        self._columns = columns = Columns(self.data.train)
         self._example = columns.sample
         self._target_keys = columns.target(target, _TARGET_NAMES)
         self._input_keys = columns.input(input, INPUT_NAMES, self._target_keys)
@@ -78,6 +79,11 @@ class _Supervised(Task):
         super()._attach(family, device)
         if isinstance(self.criterion, torch.nn.Module):
             self.criterion.to(device)
+
+    def _description(self) -> list[str]:
+        return super()._description() + self._columns.description(
+            self._input_keys, self._target_keys
+        )
 
     def _input(self, sample: Any) -> Any:
         if len(self._input_keys) > 1:
@@ -119,6 +125,7 @@ class Classification(_Supervised):
     """One class for each sample. Labels are names or numbers; `labels` fixes their order."""
 
     monitor = "accuracy"
+    _score_names = ("loss", "accuracy")
 
     def __init__(
         self,
@@ -143,7 +150,8 @@ class Classification(_Supervised):
         if output.ndim != 2 or output.shape[1] < max(2, len(self.labels)):
             raise InputError(
                 f"The model gives an output of shape {list(output.shape)}, but there are "
-                f"{len(self.labels) or 'several'} classes. It must give a score for each."
+                f"{len(self.labels) or 'several'} classes: {listing(self.labels, 12)}. Give it an "
+                "output for each, or mend the labels."
             )
         try:
             return (self.criterion or losses.cross_entropy)(output.float(), batch[1])
@@ -192,6 +200,12 @@ class Classification(_Supervised):
                 ) and self._target_keys == [1]
                 return not (is_plain and is_numbered) or bool(self.transforms or self.preprocess)
         return True
+
+    def _description(self) -> list[str]:
+        classes = (
+            [f"{len(self.labels)} classes: {listing(self.labels, 12)}."] if self.labels else []
+        )
+        return super()._description() + classes
 
     def _set_labels(self, labels: list[str]) -> None:
         self.labels = tuple(labels)
@@ -260,6 +274,8 @@ def _label(value: Any) -> str:
 
 class Regression(_Supervised):
     """One or several numbers for each sample."""
+
+    _score_names = ("loss", "mae", "mse")
 
     def loss(self, output: Any, batch: Any) -> Loss:
         return (self.criterion or losses.mse)(_shaped(output, batch[1]), batch[1])

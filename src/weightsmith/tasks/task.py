@@ -10,11 +10,12 @@ import numpy as np
 import torch
 from pydantic import Field
 
+from weightsmith.config.components import build_block
 from weightsmith.data import DATASETS, TRANSFORMS
 from weightsmith.data.collation import IGNORED, batch_size_of, pad
 from weightsmith.data.loader import Batches, Loader
 from weightsmith.data.settings import LoaderSettings
-from weightsmith.data.splits import Phase, Splits
+from weightsmith.data.splits import Phase, Splits, is_stream
 from weightsmith.data.transforms import is_image, to_tensor
 from weightsmith.errors import InputError
 from weightsmith.models.family import Family, Head, Inputs
@@ -36,6 +37,7 @@ class Task(Hook):
     """
 
     monitor = "loss"  # the score that says which checkpoint is best
+    _score_names: tuple[str, ...] = ()  # where they are known in advance
     run: Run
     data: Splits | None = None
     transforms: Sequence[Callable[[Any], Any]] = ()
@@ -49,11 +51,12 @@ class Task(Hook):
         preprocess: Sequence[Transform] = (),
         valid_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None,
     ) -> None:
-        self.data = Splits.of(data)
+        is_block = isinstance(data, str) or (isinstance(data, dict) and "type" in data)
+        self.data = Splits.of(build_block(DATASETS, data) if is_block else data)
         if valid_fraction:
             self.data = self.data.with_holdout(valid_fraction)
-        self.transforms = transforms
-        self.preprocess = preprocess
+        self.transforms = [build_block(TRANSFORMS, each) for each in transforms]
+        self.preprocess = [build_block(TRANSFORMS, each) for each in preprocess]
 
     def forward(self, model: torch.nn.Module, batch: Any) -> Any:
         """By default the model gets a tuple's first item, a dict's items, or else the batch."""
@@ -80,8 +83,8 @@ class Task(Hook):
         """Override it to score the model in another way than by the phase's batches."""
         return None
 
-    def log(self, **values: Any) -> None:
-        self.run.log(**values)
+    def log(self, name: str = "", value: Any = None, /, **values: Any) -> None:
+        self.run.log(name, value, **values)
 
     def stop(self, reason: str = "the task asked to stop") -> None:
         self.run.stop(reason)
@@ -170,6 +173,16 @@ class Task(Hook):
             augments=bool(self.transforms),
             owner=self._own_attributes(),
         )
+
+    def _description(self) -> list[str]:
+        """How the data was understood, since much of that is inferred."""
+        splits = ((phase, getattr(self.data, phase, None)) for phase in Phase)
+        sizes = [
+            f"{'a stream' if is_stream(x) else f'{len(x):,}'} to {p}"
+            for p, x in splits
+            if x is not None
+        ]
+        return [f"Samples: {', '.join(sizes).replace('to valid', 'to validate')}."] if sizes else []
 
     def _prepares(self) -> bool:
         """Whether `prepare` would change a sample."""

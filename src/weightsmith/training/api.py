@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import re
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ from typing import Any
 
 import torch
 
-from weightsmith.config.components import Component, check_block, described
+from weightsmith.config.components import check_block, described
 from weightsmith.config.composing import Source, compose
 from weightsmith.config.documents import Document
 from weightsmith.config.spec import validate
@@ -22,12 +23,12 @@ from weightsmith.errors import InputError, warn
 from weightsmith.models.family import Family
 from weightsmith.models.keys import build_family
 from weightsmith.profiling.spans import Profile, span
-from weightsmith.tasks.hook import EVENTS
 from weightsmith.tasks.task import Task
 from weightsmith.training import OPTIMIZERS, bad_samples
 from weightsmith.training.checkpoints.changes import check_changes
 from weightsmith.training.checkpoints.keeper import Keeper, machine
 from weightsmith.training.checkpoints.store import Store
+from weightsmith.training.checks import check_run
 from weightsmith.training.devices import find_device, seeder
 from weightsmith.training.folder import (
     CHECKPOINTS,
@@ -44,7 +45,7 @@ from weightsmith.training.optimizers import Updater, build_optimizers
 from weightsmith.training.progress import Progress, summary
 from weightsmith.training.run import Run
 from weightsmith.training.scheduling import Schedule
-from weightsmith.training.settings import Export, Mode, TrainConfig
+from weightsmith.training.settings import Mode, TrainConfig
 from weightsmith.training.signals import Interruption
 from weightsmith.training.stepping import Stepper
 from weightsmith.training.stopping import EarlyStopping, Limits
@@ -87,6 +88,8 @@ def run_training(
         outer.enter_context(interruption.deferring())
         run = loop.run
         try:
+            for line in run.task._description():
+                loop.progress.say(line)
             loop.progress.start()
             run._emit("on_train_start")
             if stored:
@@ -94,9 +97,10 @@ def run_training(
                 loop.progress.say(f"Resuming from step {run.step:,}.")
             if loop.train():
                 run._emit("on_train_end")
-                with span("export"):
-                    export(family, folder)
-                loop.keeper.mark_finished()
+                if not loop.keeper.is_finished():
+                    with span("export"):
+                        export(family, folder)
+                    loop.keeper.mark_finished()
             else:
                 run.stop_reason = None
                 loop.progress.say(f"Saved step {run.step:,}. The same command goes on from there.")
@@ -146,7 +150,7 @@ def _assemble(
         loader = task._loader(phase, config.loaders.of(phase), config.seed, device)
         loaders[phase] = resources.enter_context(closing(loader))
     handlers = [handler.build() for handler in config.gradient_handlers]
-    hooks = [_hook(hook) for hook in config.hooks]
+    hooks = [hook.build() for hook in config.hooks]
     limits = Limits(
         config.stop,
         loaders[Phase.TRAIN],
@@ -161,7 +165,7 @@ def _assemble(
         folder, family.module, task, optimizers, device, [task, *handlers, *hooks], profile
     )
     run._monitor = monitor
-    _check_validation(config, task, updaters)
+    check_run(run, config, updaters, hooks)
     model = torch.compile(family.module) if config.compile else family.module
     stepper = Stepper(run, model, updaters, handlers, config.precision)
     header = {
@@ -205,21 +209,6 @@ def _task_and_family(config: TrainConfig, device: torch.device) -> tuple[Task, F
     return task, family
 
 
-def _hook(component: Component) -> Any:
-    hook = component.build()
-    near_misses = [name for name in dir(hook) if name.startswith("on_") and name not in EVENTS]
-    if near_misses or not any(hasattr(hook, event) for event in EVENTS):
-        found = (
-            f"has `{near_misses[0]}`, which is never called"
-            if near_misses
-            else "has no method to call"
-        )
-        raise InputError(
-            f"The hook {type(hook).__name__} {found}. The events are: {', '.join(EVENTS)}."
-        )
-    return hook
-
-
 def _updaters(
     config: TrainConfig,
     model: torch.nn.Module,
@@ -238,13 +227,6 @@ def _updaters(
     return updaters
 
 
-def _check_validation(config: TrainConfig, task: Task, updaters: Sequence[Updater]) -> None:
-    follows = any(updater.schedule and updater.schedule.follows_score for updater in updaters)
-    if (follows or config.checkpoint.export is Export.BEST) and not task._has(Phase.VALID):
-        what = "The scheduler" if follows else "`export: best`"
-        raise InputError(f"{what} needs validation data. Set the task's `valid_fraction`.")
-
-
 def _monitor(config: TrainConfig, task: Task) -> tuple[str, bool]:
     """The score's name, and whether higher is better."""
     name, mode = (
@@ -252,6 +234,11 @@ def _monitor(config: TrainConfig, task: Task) -> tuple[str, bool]:
         config.evaluate.mode,
     )
     return f"valid/{name}", mode is Mode.MAX if mode else not _LOWER_IS_BETTER.search(name.lower())
+
+
+def _layers(model: torch.nn.Module) -> str:
+    text = re.sub(r"0x[0-9a-f]+", "", repr(model))  # without addresses
+    return hashlib.sha256(text.encode()).hexdigest()[:12]
 
 
 def _facts(
@@ -262,7 +249,8 @@ def _facts(
     live = [c.entry for c in (config.optimizer, *config.optimizers.values()) if c and c.is_live]
     return {
         "the training data's size": loader.samples,
-        "the data's checksum": task.data.digest if task.data else None,
+        "the data's checksum": task.data.checksum() if task.data else None,
+        "the live model's layers": _layers(family.module) if config.model.is_live else None,
         "the labels": described(family.head.labels) if family.head else None,
         "the schedule's length": lengths[0] if len(lengths) == 1 else lengths,
         "the optimizer's settings": [described(getattr(x, "defaults", None)) for x in live] or None,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import fcntl
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +13,7 @@ from pathlib import Path
 from weightsmith.errors import InputError, listing
 from weightsmith.models.family import Family
 from weightsmith.training.checkpoints.store import Store
+from weightsmith.weights.formats.weight_files import STANDARD_NAME
 from weightsmith.weights.output.destination import as_output_error, staged_folder
 
 CHECKPOINTS, METRICS, MODEL, _LOCK = "checkpoints", "metrics.jsonl", "model", ".lock"
@@ -58,21 +60,13 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def export(family: Family, folder: Path) -> None:
-    """Replace `model/` wholly, unless someone has put other files there."""
-    written: list[str] = []
-
-    def foreign_entries(old: Path) -> list[str]:
-        return sorted(set(os.listdir(old)) - {*written, ".DS_Store"}) if written else []
-
-    tensors = family.module.parameters()
+    """Replace `model/` wholly. Files that someone has added to it, such as a card, stay."""
+    old, tensors = folder / MODEL, family.module.parameters()
     size = sum(x.nbytes for x in tensors if x.requires_grad or not family.saves_adapter)
     with staged_folder(
-        folder / MODEL,
-        size=size,
-        inputs=[],
-        overwrite=True,
-        sync=True,
-        foreign_entries=foreign_entries,
+        old, size=size, inputs=[], overwrite=True, sync=True, foreign_entries=lambda _: []
     ) as staged:
         family.save(staged)
-        written += os.listdir(staged)
+        for entry in old.iterdir() if old.is_dir() else ():
+            if not os.path.lexists(staged / entry.name) and not STANDARD_NAME.fullmatch(entry.name):
+                (shutil.copytree if entry.is_dir() else shutil.copy2)(entry, staged / entry.name)

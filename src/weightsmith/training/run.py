@@ -99,10 +99,10 @@ class Run:
         """For each phase, the id of each sample that failed to load, and the cause."""
         return self._state.bad_samples
 
-    def log(self, **values: Any) -> None:
+    def log(self, name: str = "", value: Any = None, /, **values: Any) -> None:
         """Add numbers or tensors to this phase's next line of metrics, which holds their means."""
-        for name, value in values.items():
-            self._means.add(name, value)
+        for key, each in (({name: value} if name else {}) | values).items():
+            self._means.add(key, each)
 
     def stop(self, reason: str = "a hook asked to stop") -> None:
         """End the run once the step in progress is done. The same command would resume it."""

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from weightsmith.data.sources.tables import SUFFIXES, Table
 from weightsmith.data.splits import Phase, Splits, phase_named
-from weightsmith.errors import InputError, listing, suggestion
+from weightsmith.errors import InputError, listing, suggestion, warn
 
 
 def files(
@@ -17,7 +17,7 @@ def files(
     test: Path | None = None,
 ) -> Splits:
     """JSON Lines, JSON, CSV, TSV, Parquet or text. `path` is the training file, or a folder of
-    files named train, valid (or val, validation, dev) and test. Or name each file."""
+    files named train, valid (or val, validation, dev, eval) and test. Or name each file."""
     paths = {} if path is None else _in_folder(path) if path.is_dir() else {Phase.TRAIN: path}
     paths |= {phase: file for phase, file in zip(Phase, (train, valid, test), strict=True) if file}
     if Phase.TRAIN not in paths:
@@ -39,9 +39,13 @@ def existing(path: Path) -> Path:
 
 def _in_folder(folder: Path) -> dict[Phase, Path]:
     found: dict[Phase, list[Path]] = {}
-    for file in sorted(folder.iterdir()):
-        if file.suffix.lower() in SUFFIXES and (phase := phase_named(file.stem)):
+    readable = [file for file in sorted(folder.iterdir()) if file.suffix.lower() in SUFFIXES]
+    for file in readable:
+        if phase := phase_named(file.stem):
             found.setdefault(phase, []).append(file)
+    kinds = {file.suffix for several in found.values() for file in several}
+    if unused := [f.name for f in readable if f.suffix in kinds and not phase_named(f.stem)]:
+        warn(f"Only train, valid and test are read from {folder}, and not {listing(unused)}.")
     for phase, several in found.items():
         if len(several) > 1:
             raise InputError(

@@ -51,6 +51,7 @@ class Table:
             self._rows.append({_column_name(name): value for name, value in row.items()})
         if not self._rows:
             raise InputError(f"{path} has no rows. Fill it, or leave that split out.")
+        self.names: list[Any] = list(dict.fromkeys(name for row in self._rows for name in row))
         self.digest = hashlib.sha256(raw).hexdigest()
 
     def __len__(self) -> int:

@@ -39,6 +39,7 @@ class Reinforcement(Task):
     method, override `act`, `forward` and `loss`."""
 
     monitor = "return"
+    _score_names = ("return",)
 
     def __init__(
         self,
@@ -108,7 +109,7 @@ class Reinforcement(Task):
             self._replay.add(step)
             trajectory.append(step)
             for value in returns.values():
-                self.run.log(**{"return": value})
+                self.log("return", value)
         return Transitions(*map(np.stack, zip(*trajectory, strict=True)))
 
     def batch(self, size: int) -> Any:

@@ -11,11 +11,13 @@ import torch
 
 from weightsmith.data.splits import Phase
 from weightsmith.errors import InputError, NonFiniteError, listing, warn
-from weightsmith.training.checkpoints.store import Store, Stored, raw_bytes
+from weightsmith.training.checkpoints.store import Store, Stored
+from weightsmith.training.folder import MODEL
 from weightsmith.training.run import Run, State
 from weightsmith.training.settings import Saving
 from weightsmith.training.stepping import Stepper
 from weightsmith.training.timers import Timer
+from weightsmith.weights.live import raw_bytes
 
 
 class Keeper:
@@ -112,12 +114,17 @@ class Keeper:
                 ) from error
         run.checkpoint = stored.folder
         # A run that was killed on its way to a requested stop still ends there.
-        if self._store.finished_step() == run.step:
+        if self._store.finished()[:1] == [str(run.step)]:
             run._state.asked_to_stop = None
         run.stop_reason = run._state.asked_to_stop
 
     def mark_finished(self) -> None:
-        self._store.mark_finished(self._run.step)
+        self._store.mark_finished(self._run.step, self._settings.export)
+
+    def is_finished(self) -> bool:
+        """Whether `model/` was written at this very step, and so is best left alone."""
+        is_marked = self._store.finished() == [str(self._run.step), self._settings.export]
+        return is_marked and (self._run.folder / MODEL).is_dir()
 
     def restore_hooks(self, stored: Stored) -> None:
         states = stored.read("hooks")["hooks"]

@@ -19,7 +19,7 @@ from weightsmith._version import VERSION
 from weightsmith.errors import InputError, warn
 from weightsmith.training.checkpoints.encoding import decode, encode
 from weightsmith.weights.formats.safetensors import lay_out
-from weightsmith.weights.live import TorchTensor
+from weightsmith.weights.live import TorchTensor, raw_bytes
 from weightsmith.weights.output import system
 from weightsmith.weights.output.destination import as_output_error, staged_folder
 
@@ -108,15 +108,15 @@ class Store:
         except OSError as error:
             warn(f"Cannot remove an old checkpoint from {self.folder}: {error.strerror}.")
 
-    def mark_finished(self, step: int) -> None:
+    def mark_finished(self, step: int, export: str) -> None:
         with as_output_error(self.folder):
-            (self.folder.parent / _FINISHED).write_text(str(step))
+            (self.folder.parent / _FINISHED).write_text(f"{step} {export}")
 
-    def finished_step(self) -> int | None:
-        """The step whose model was last written."""
+    def finished(self) -> list[str]:
+        """The step at which the model was last written, and which weights it got."""
         with suppress(OSError, ValueError):
-            return int((self.folder.parent / _FINISHED).read_text())
-        return None
+            return (self.folder.parent / _FINISHED).read_text().split()
+        return []
 
     def has_any(self) -> bool:
         """Whether a run has saved here, even if nothing of that is whole."""
@@ -132,14 +132,6 @@ class Store:
         while os.path.lexists(self.folder / name):
             name += "-again"
         return self.folder / name
-
-
-def raw_bytes(tensor: torch.Tensor) -> Any:
-    return (
-        tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
-        if tensor.numel()
-        else b""
-    )
 
 
 def _safetensors(tensors: Mapping[str, torch.Tensor]) -> Iterator[Any]:

@@ -1,0 +1,52 @@
+"""Slips in how a run's parts fit together, found before its first step."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from weightsmith.config.choices import unknown
+from weightsmith.data.splits import Phase
+from weightsmith.errors import InputError
+from weightsmith.tasks.hook import EVENTS
+from weightsmith.training.optimizers import Updater
+from weightsmith.training.run import Run
+from weightsmith.training.settings import Export, TrainConfig
+
+_OF_LIGHTNING = ("training_step", "validation_step", "test_step", "configure_optimizers")
+
+
+def check_run(
+    run: Run, config: TrainConfig, updaters: Sequence[Updater], hooks: Sequence[Any]
+) -> None:
+    for hook in run.task, *hooks:
+        _check_events(hook)
+    trained = set(run.model.parameters())
+    for name, value in vars(run.task).items():
+        own = value.parameters() if isinstance(value, torch.nn.Module) else [value]
+        if any(
+            isinstance(x, torch.nn.Parameter) and x.requires_grad and x not in trained for x in own
+        ):
+            raise InputError(
+                f"The task's `{name}` has parameters that would be neither trained nor saved. Put "
+                "it in the model, or freeze it with `requires_grad_(False)`."
+            )
+    follows = any(updater.schedule and updater.schedule.follows_score for updater in updaters)
+    if (follows or config.checkpoint.export is Export.BEST) and not run.task._has(Phase.VALID):
+        what = "The scheduler" if follows else "`export: best`"
+        raise InputError(f"{what} needs validation data. Set the task's `valid_fraction`.")
+    # A user's code may log any score.
+    is_known = all(type(part).__module__.startswith("weightsmith.") for part in (run.task, *hooks))
+    scores = [f"valid/{name}" for name in run.task._score_names]
+    if is_known and scores and run._monitor[0] not in scores:
+        raise InputError(f"evaluate.monitor: {unknown('score', run._monitor[0], scores)}")
+
+
+def _check_events(hook: Any) -> None:
+    names = [name for name in dir(hook) if name.startswith("on_") or name in _OF_LIGHTNING]
+    strays = [name for name in names if name not in EVENTS and callable(getattr(hook, name))]
+    if strays or not any(hasattr(hook, event) for event in EVENTS):
+        found = f"has `{strays[0]}`, which is never called" if strays else "has no method to call"
+        raise InputError(f"{type(hook).__name__} {found}. The events are: {', '.join(EVENTS)}.")
