@@ -143,7 +143,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("work", type=Path)
     parser.add_argument("--methods", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--size", default="1b", choices=["tiny", "110m", "1b", "3b", "wide"])
+    parser.add_argument("--size", default="1b", choices=["tiny", "110m", "1b", "3b"])
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--no-peer", action="store_true", help="leave mergekit out")
     options = parser.parse_args()
