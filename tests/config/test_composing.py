@@ -24,11 +24,11 @@ def write(name, text):
 
 def test_files_extend_each_other_and_values_keep_their_places():
     write(
-        "shared/base.yml", "a: {type: x, p: 1, q: 2}\nb: {type: x, p: 1}\nc: [1, 2]\npath: rows.csv"
+        "common/base.yml", "a: {type: x, p: 1, q: 2}\nb: {type: x, p: 1}\nc: [1, 2]\npath: rows.csv"
     )
-    write("shared/rows.csv", "")
-    write("shared/more.yml", "extends: base.yml\nd: 4")
-    own = "extends: [../shared/more.yml]\na: {type: X, q: 3}\nb: {type: y, r: 5}\nc: [3]"
+    write("common/rows.csv", "")
+    write("common/more.yml", "extends: base.yml\nd: 4")
+    own = "extends: [../common/more.yml]\na: {type: X, q: 3}\nb: {type: y, r: 5}\nc: [3]"
     document = compose(write("runs/own.yml", own))
     assert document.data == {
         "a": {"type": "X", "p": 1, "q": 3},
@@ -39,7 +39,7 @@ def test_files_extend_each_other_and_values_keep_their_places():
     }
     assert document.where("a", "p").endswith("base.yml, line 1")
     assert document.where("a", "q") == "runs/own.yml, line 2"
-    assert Path(located(document.data["path"])).resolve() == Path("shared/rows.csv").resolve()
+    assert Path(located(document.data["path"])).resolve() == Path("common/rows.csv").resolve()
     write("rows.csv", "")
     assert located(document.data["path"]) == "rows.csv"
 
