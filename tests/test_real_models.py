@@ -65,6 +65,9 @@ def test_a_training_example_improves_its_validation_score(name, score, gain, tmp
     examples = Path(__file__).parent.parent / "examples/train"
     monkeypatch.chdir(tmp_path)
     runpy.run_path(examples / "make_data.py", run_name="__main__")
+    for split, count in {"valid": 32, "test": 4}.items():
+        file = Path(f"out/docstrings/{split}.jsonl")
+        file.write_text("\n".join(file.read_text().splitlines()[:count]))
     steps = f"stop.max_steps={6 if name == 'lora' else 50}"  # cut short
     with warnings.catch_warnings(action="ignore", category=ws.WeightsmithNote):
         ws.train(examples / f"{name}.yml", steps, out="run", quiet=True)

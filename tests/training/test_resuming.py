@@ -77,6 +77,14 @@ def at(event, step, action):
     return Call(**{event: lambda run: run.step == step and action()})
 
 
+@pytest.fixture(autouse=True)
+def _ctrl_c_is_heard():
+    """A shell has its background jobs ignore it."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
 def ctrl_c():
     signal.raise_signal(signal.SIGINT)
 
