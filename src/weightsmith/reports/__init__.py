@@ -1,0 +1,1 @@
+"""Results, and the table, CSV file and page that show them."""

@@ -1,0 +1,120 @@
+"""What an evaluation or an experiment found. `results.json` is this, as it stands."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from pydantic import ConfigDict, Field
+
+from weightsmith.config.spec import Spec
+from weightsmith.errors import listing
+
+FORMAT = 1
+RESULTS_FILE = "results.json"
+BASE, EXPERTS = "base", "experts"  # the reference rows
+
+Interval = tuple[float, float]
+
+
+class Record(Spec):
+    """A later release may add keys without a new format."""
+
+    model_config = ConfigDict(extra="ignore")
+
+
+class TaskFacts(Record):
+    metric: str = "score"  # the one that counts
+    higher_is_better: bool = True
+    is_fraction: bool = True  # at most 1, and so shown in percent
+    samples: int | None = None
+    hashes: dict[str, str] = Field(default_factory=dict)  # by split
+
+
+class Difference(Record):
+    """This row's figure less another row's, with the interval from the same resamples of both."""
+
+    value: float
+    interval: Interval | None = None
+
+    @property
+    def is_clear(self) -> bool:
+        return self.interval is not None and not self.interval[0] <= 0 <= self.interval[1]
+
+
+class Row(Record):
+    name: str
+    scores: dict[str, float]  # by task
+    mean: float | None = None  # none where the tasks' metrics have no common scale
+    relative: float | None = None  # the mean of `relative_scores`
+    interval: Interval | None = None  # of the figure that the rows are ranked by
+    intervals: dict[str, Interval] = Field(default_factory=dict)  # by task
+    relative_scores: dict[str, float] = Field(default_factory=dict)  # 1 is level; more is better
+    metrics: dict[str, dict[str, float | None]] = Field(default_factory=dict)  # task, then metric
+    against: dict[str, Difference] = Field(default_factory=dict)  # base, experts and best
+    against_base: dict[str, Difference] = Field(default_factory=dict)  # by task
+    hash: str | None = None
+    # Only a merge has these.
+    method: str | None = None
+    seconds: float | None = None
+    recipe: str | None = None  # its path within the run's folder
+    recipe_text: str | None = None
+
+
+class Flag(Record):
+    kind: str  # weak_expert, below_base or data
+    text: str
+    task: str | None = None
+    row: str | None = None
+
+
+class ModelFacts(Record):
+    source: str
+    hash: str
+
+
+class Similarity(Record):
+    """Of the experts' differences from the base. The matrices are in the order of `experts`."""
+
+    experts: list[str]
+    cosines: list[list[float | None]]
+    sign_conflicts: list[list[float | None]]
+    relative_norms: list[float | None]
+
+
+class StageTime(Record):
+    kind: str  # check, pretrain, train, head, merge, score or compare
+    name: str
+    seconds: float  # of a cached stage, when it ran
+    cached: bool = False
+    spans: dict[str, float] = Field(default_factory=dict)  # the seconds of its parts
+
+
+class Results(Record):
+    """`rows` has the base and the experts first, and then the others from best to worst."""
+
+    format: int = FORMAT
+    name: str = ""
+    created: str = ""  # ISO 8601, in UTC
+    split: str = "test"
+    seed: int = 0
+    resamples: int = 0
+    confidence: float = 0.95
+    ranked_by: Literal["mean", "relative"] = "mean"
+    relative_to: str | None = None  # the experts, or where there are none, the base
+    best: str | None = None  # of the rows that are not references
+    rows: list[Row]
+    tasks: dict[str, TaskFacts] = Field(default_factory=dict)
+    failures: dict[str, str] = Field(default_factory=dict)  # each failed merge, and the cause
+    flags: list[Flag] = Field(default_factory=list)
+    models: dict[str, ModelFacts] = Field(default_factory=dict)  # the base, and each task's expert
+    versions: dict[str, str] = Field(default_factory=dict)
+    similarity: Similarity | None = None
+    # By training run, then by metric such as train/loss: each step and value.
+    curves: dict[str, dict[str, list[tuple[int, float]]]] = Field(default_factory=dict)
+    stages: list[StageTime] = Field(default_factory=list)
+
+    def __getitem__(self, name: str) -> Row:
+        for row in self.rows:
+            if row.name == name:
+                return row
+        raise KeyError(f"There is no row {name!r}, only {listing(x.name for x in self.rows)}.")
