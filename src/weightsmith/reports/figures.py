@@ -1,0 +1,66 @@
+"""How scores and times are written, so that the terminal and the page agree."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from weightsmith.reports.results import Difference, Interval
+
+
+@dataclass(frozen=True)
+class Scale:
+    """The unit, the direction and the precision of one kind of figure."""
+
+    percent: bool = True
+    higher_is_better: bool = True
+    decimals: int = 2
+
+    @classmethod
+    def plain(cls, values: Iterable[float], higher_is_better: bool) -> Scale:
+        """Four digits of a typical value: one broken merge must not set the precision."""
+        typical = statistics.median_low([abs(value) for value in values if value] or [1])
+        return cls(False, higher_is_better, min(max(3 - math.floor(math.log10(typical)), 0), 8))
+
+    @property
+    def unit(self) -> str:
+        return "%" if self.percent else ""
+
+    def number(self, value: float | None, sign: str = "") -> str:
+        if value is None:
+            return "-"
+        value *= 100 if self.percent else 1
+        return format(value, f"{sign}.2e" if abs(value) >= 1e6 else f"{sign}.{self.decimals}f")
+
+    def interval(self, interval: Interval | None, sign: str = "") -> str:
+        return " to ".join(self.number(end, sign) for end in interval or ())
+
+    def gain(self, change: float) -> float:
+        """The change, with the sign that makes more better."""
+        return change if self.higher_is_better else -change
+
+    def outcome(self, difference: Difference | None) -> str:
+        """`better`, `worse`, `noise`, or `untested` where there is no interval to tell by."""
+        if difference is None or difference.interval is None:
+            return "untested"
+        if not difference.is_clear:
+            return "noise"
+        return "better" if self.gain(difference.interval[0]) > 0 else "worse"
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return ""
+    if seconds >= 5400:
+        return f"{seconds / 3600:.1f} h"
+    if seconds >= 120:
+        return f"{seconds / 60:.1f} min"
+    return f"{seconds:.{2 if seconds < 1 else 1 if seconds < 10 else 0}f} s"
+
+
+def shortened(name: str, width: int) -> str:
+    """The middle goes, as the names of a sweep differ at their ends."""
+    kept = (width - 3) // 2
+    return name if len(name) <= width else f"{name[: width - 3 - kept]}...{name[-kept:]}"

@@ -1,0 +1,111 @@
+"""The HTML pages. Each is one file, with no script and nothing to fetch."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+from collections import defaultdict
+from importlib import resources
+from typing import NamedTuple
+
+import jinja2
+from markupsafe import Markup
+
+from weightsmith.errors import counted
+from weightsmith.reports import charts
+from weightsmith.reports.comparison import Comparison
+from weightsmith.reports.figures import Scale, duration, shortened
+from weightsmith.reports.results import Results, StageTime
+from weightsmith.reports.shading import score_shades, shade
+from weightsmith.reports.standings import Standings
+from weightsmith.reports.verdict import verdict
+from weightsmith.text import harmless
+
+GENERATOR = '<meta name="generator" content="weightsmith">'  # tells our pages from other files
+
+
+class Phase(NamedTuple):
+    """The stages of one kind."""
+
+    kind: str
+    seconds: float
+    cached_seconds: float
+    spans: list[tuple[str, float]]
+    stages: list[StageTime]
+
+
+def report_page(results: Results) -> str:
+    run = Standings(results)
+    axis = charts.score_axis(run)
+    curves = {name: _curves(metrics) for name, metrics in results.curves.items()}
+    return _render(
+        "report.html",
+        run=run,
+        results=results,
+        verdict=verdict(run),
+        axis=axis,
+        shades=score_shades(run),
+        tested_by_task=any(x.interval for row in run.rows for x in row.against_base.values()),
+        scatter=charts.Scatter(run, axis),
+        scatter_height=charts.SCATTER_HEIGHT,
+        curves={name: each for name, each in curves.items() if each},
+        phases=_phases(results.stages),
+    )
+
+
+def comparison_page(comparison: Comparison) -> str:
+    runs = comparison.runs
+    return _render(
+        "comparison.html",
+        comparison=comparison,
+        verdicts={label: verdict(run) for label, run in runs.items()},
+        axis=charts.score_axis(*runs.values()) if comparison.same_scale else None,
+        shades={label: score_shades(run) for label, run in runs.items()},
+    )
+
+
+def _curves(metrics: dict[str, list[tuple[int, float]]]) -> list[charts.Curve]:
+    """The training loss and a validation score come first, as only two are shown at once."""
+    names = [name for name, points in metrics.items() if points]
+    names.sort(key=lambda x: (x != "train/loss", not x.startswith("valid"), x.endswith("/loss")))
+    return [charts.Curve(name, metrics[name]) for name in names]
+
+
+def _phases(stages: list[StageTime]) -> list[Phase]:
+    phases = []
+    for kind in dict.fromkeys(stage.kind for stage in stages):
+        own = [stage for stage in stages if stage.kind == kind]
+        seconds = sum(stage.seconds for stage in own)
+        spans: dict[str, float] = defaultdict(float)
+        for stage in own:
+            for name, part in stage.spans.items():
+                spans[name] += part
+        if spans and (rest := seconds - sum(spans.values())) > seconds / 100:
+            spans["other"] += rest
+        cached = sum(stage.seconds for stage in own if stage.cached)
+        phases.append(Phase(kind, seconds, cached, sorted(spans.items(), key=lambda x: -x[1]), own))
+    return sorted(phases, key=lambda phase: -phase.seconds)
+
+
+def _visible(value: object) -> object:
+    """Escaping leaves control characters be, and one of those can reverse the text around it."""
+    return harmless(value) if type(value) is str else value
+
+
+def _render(template: str, **values: object) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("weightsmith.reports"),
+        autoescape=True,
+        finalize=_visible,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"duration": duration, "counted": counted, "shortened": shortened}
+    environment.globals |= {"shade": shade, "share": Scale(decimals=1)}
+    style = (resources.files("weightsmith.reports") / "templates/style.css").read_text("utf-8")
+    # The policy admits this one style sheet by its hash, so no template may use a style attribute.
+    digest = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
+    return environment.get_template(template).render(
+        generator=Markup(GENERATOR), style=Markup(style), style_hash=digest, **values
+    )

@@ -1,0 +1,82 @@
+"""The ranking, as lines for a terminal."""
+
+from __future__ import annotations
+
+from weightsmith.reports.figures import Scale, shortened
+from weightsmith.reports.results import Results, Row
+from weightsmith.reports.standings import Standings
+from weightsmith.reports.verdict import verdict
+from weightsmith.text import harmless, table
+
+_WIDTH = 100
+_NAME_WIDTH = 30
+
+Column = list[str]  # its title, and then its cells
+
+
+def ranking(results: Results) -> list[str]:
+    """The table, the verdict, and then whatever was flagged or failed."""
+    run = Standings(results)
+    names = name_column("", [row.name for row in run.rows])
+    summary = [names, *columns([summary_cells(run, row) for row in run.rows])]
+    tasks = [
+        [harmless(task), *(scale.number(row.scores.get(task)) for row in run.rows)]
+        for task, scale in run.task_scales.items()
+    ]
+    tables = [summary]
+    if _width(summary + tasks) > _WIDTH:
+        tables.append([names])
+    for column in tasks:
+        if len(tables[-1]) > 1 and _width([*tables[-1], column]) > _WIDTH:
+            tables.append([names])
+        tables[-1].append(column)
+
+    lines = [_caption(run), ""]
+    for each in tables:
+        lines += [*table(list(zip(*each, strict=True)), indent="", right_from=1), ""]
+    lines += verdict(run).sentences
+    lines += [flag.text for flag in results.flags]
+    lines += [f"{name} failed: {' '.join(x.splitlines())}" for name, x in results.failures.items()]
+    return [harmless(line) for line in lines]
+
+
+def _caption(run: Standings) -> str:
+    unit = ", in percent" if run.scale.percent else ""
+    direction = "" if run.scale.higher_is_better else " Lower is better."
+    return f"Ranked by {run.title} on the {run.results.split} split{unit}.{direction}"
+
+
+def summary_cells(run: Standings, row: Row, title: str = "") -> dict[str, str]:
+    """By title. Two columns of intervals share one, so the second ends in a space."""
+    scale, change = run.scale, run.against(row, run.base)
+    by_mean = run.results.ranked_by == "mean"
+    return {
+        title or run.results.ranked_by.capitalize(): scale.number(run.figure(row)),
+        f"{run.confidence} interval": scale.interval(row.interval),
+        "vs base": scale.number(change.value, "+") if change else "",
+        f"{run.confidence} interval ": scale.interval(change.interval, "+") if change else "",
+        **({"Relative": _share(row.relative)} if by_mean else {}),
+        "Seconds": "" if row.seconds is None else f"{row.seconds:,.2f}",
+    }
+
+
+def columns(rows: list[dict[str, str]]) -> list[Column]:
+    """Those that have something in them."""
+    titles = dict.fromkeys(title for row in rows for title in row)
+    every = [[title.strip(), *(row.get(title, "") for row in rows)] for title in titles]
+    return [column for column in every if any(column[1:])]
+
+
+def name_column(title: str, names: list[str]) -> Column:
+    """Long names are cut, unless two would then look alike."""
+    whole = [harmless(name) for name in names]
+    short = [shortened(name, _NAME_WIDTH) for name in whole]
+    return [title, *(short if len(set(short)) == len(set(whole)) else whole)]
+
+
+def _share(relative: float | None) -> str:
+    return "" if relative is None else f"{Scale(decimals=1).number(relative)}%"
+
+
+def _width(each: list[Column]) -> int:
+    return sum(max(map(len, column)) + 2 for column in each) - 2
