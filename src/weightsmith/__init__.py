@@ -38,6 +38,12 @@ _LAZY = {
     "CausalLanguageModelling": "tasks.language",
     "SequenceToSequence": "tasks.language",
     "Reinforcement": "tasks.reinforcement.task",
+    "ModelPool": "models.pool",
+    "TaskPool": "evaluation.pool",
+    "Predictor": "evaluation.predictor",
+    "Results": "reports.results",
+    "evaluate": "experiments.api",
+    "run": "experiments.api",
 }
 
 __all__ = [
@@ -49,36 +55,47 @@ __all__ = [
     "InputError",
     "LazyTensor",
     "Method",
+    "ModelPool",
     "NonFiniteError",
     "OutputError",
     "PerModel",
     "Phase",
+    "Predictor",
     "Regression",
     "Reinforcement",
+    "Results",
     "Run",
     "SequenceToSequence",
     "Task",
+    "TaskPool",
     "WeightsmithError",
     "WeightsmithNote",
     "WeightsmithWarning",
     "__version__",
     "arithmetic",
     "build",
+    "evaluate",
     "extract_lora",
     "limits",
     "load",
     "merge",
     "register",
+    "run",
     "train",
 ]
 
 if _TYPE_CHECKING:
     from weightsmith.config.choices import Choice
     from weightsmith.data.splits import Phase
+    from weightsmith.evaluation.pool import TaskPool
+    from weightsmith.evaluation.predictor import Predictor
+    from weightsmith.experiments.api import evaluate, run
     from weightsmith.merging.api import merge
     from weightsmith.merging.extraction import extract_lora
     from weightsmith.merging.methods.method import Method, PerModel
+    from weightsmith.models.pool import ModelPool
     from weightsmith.registries import build, register
+    from weightsmith.reports.results import Results
     from weightsmith.tasks.hook import Hook
     from weightsmith.tasks.language import CausalLanguageModelling, SequenceToSequence
     from weightsmith.tasks.reinforcement.task import Reinforcement

@@ -1,3 +1,3 @@
-from weightsmith.cli import run
+from weightsmith.cli import start
 
-run()
+start()

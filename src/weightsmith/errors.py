@@ -82,6 +82,10 @@ _EXTRAS |= {
     "pyarrow": "train",
     "tensorboard": "tensorboard",
     "gymnasium": "rl",
+    "timm": "vision",
+    "open_clip": "vision",
+    "lm_eval": "lm-eval",
+    "modelscope": "modelscope",
 }
 
 

@@ -21,6 +21,7 @@ REGISTRIES: dict[str, Registry[Any]] = {
         models.LAYERS,
         tasks.TASKS,
         tasks.LOSSES,
+        tasks.METRICS,
         data.DATASETS,
         data.TRANSFORMS,
         data.SAMPLERS,

@@ -1,5 +1,6 @@
-"""Plain text for a terminal."""
+"""Plain text, for a terminal or as the name of a file."""
 
+import re
 from collections.abc import Sequence
 
 
@@ -20,3 +21,9 @@ def table(rows: Sequence[Sequence[str]], indent: str = "  ", right_from: int = 1
         return (indent + "  ".join(align(cell, width) for align, cell, width in cells)).rstrip()
 
     return [line(row) for row in rows]
+
+
+def file_name(name: str) -> str:
+    """Any name as one visible file's, with % and a code for each character that cannot be there."""
+    unsafe = r'^[. ]|[. ]$|[\x00-\x1f\x7f%/\\:*?"<>|+@]'
+    return re.sub(unsafe, lambda match: f"%{ord(match[0]):02X}", name)

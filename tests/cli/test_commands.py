@@ -152,7 +152,7 @@ def test_a_signal_ends_the_merge_and_leaves_nothing(number, large, tmp_path):
 MEASURED = """
 import atexit, re, weightsmith.cli
 atexit.register(lambda: print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]))
-weightsmith.cli.run()
+weightsmith.cli.start()
 """
 
 

@@ -14,13 +14,13 @@ from types import FrameType
 from typing import NoReturn
 
 from weightsmith._version import VERSION
-from weightsmith.cli import extract_lora, inspect, merge, train
+from weightsmith.cli import demo, evaluate, extract_lora, inspect, merge, report, run, train
 from weightsmith.cli import list as list_names
 from weightsmith.cli.options import load_plugins
 from weightsmith.cli.terminal import say, show_warning
 from weightsmith.errors import InputError, WeightsmithError, WeightsmithWarning
 
-_COMMANDS = (merge, inspect, extract_lora, train, list_names)
+_COMMANDS = (run, demo, merge, train, evaluate, report, inspect, extract_lora, list_names)
 
 
 class _Signalled(BaseException):
@@ -43,7 +43,7 @@ def _deliver_again(lost: sys.UnraisableHookArgs) -> None:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="weightsmith",
-        description="Fine-tune experts, and merge them at the speed of a file copy.",
+        description="Fine-tune experts, merge them at the speed of a file copy, and score them.",
         allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"weightsmith {VERSION}")
@@ -85,7 +85,7 @@ def main(arguments: Sequence[str]) -> int:
     return 0
 
 
-def run() -> NoReturn:
+def start() -> NoReturn:
     # Together these take a quarter off the start: no idle BLAS threads, no search of every
     # installed package for pydantic plugins, and no garbage collection during imports.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")

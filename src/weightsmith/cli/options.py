@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import argparse
-from contextlib import AbstractContextManager
+import gc
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+
+from weightsmith.errors import requiring
 
 
 def add_limits(parser: argparse.ArgumentParser) -> None:
@@ -30,6 +34,14 @@ def add_output(parser: argparse.ArgumentParser) -> None:
         "--no-fsync", action="store_true", help="do not wait for the result to reach the disk"
     )
     parser.add_argument("--quiet", "-q", action="store_true", help="show no progress and no notes")
+
+
+@contextmanager
+def importing_torch() -> Iterator[None]:
+    with requiring():
+        yield
+    gc.freeze()  # what was imported stays, and need not be searched again
+    gc.set_threshold(2000)  # a cycle that holds tensors must not wait long
 
 
 def add_plugins(parser: argparse.ArgumentParser) -> None:

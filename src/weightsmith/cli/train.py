@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import argparse
-import gc
 from pathlib import Path
 
 from weightsmith.cli import options as shared
 from weightsmith.cli.terminal import show
-from weightsmith.errors import InputError, requiring
+from weightsmith.errors import InputError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,12 +33,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     if options.nproc != 1:
         raise InputError("This version trains in one process. Leave --nproc out.")
-    with requiring():
+    with shared.importing_torch():
         from weightsmith.training.api import run_training
         from weightsmith.training.progress import summary
 
-    gc.freeze()  # what was imported stays, and need not be searched again
-    gc.set_threshold(2000)  # a cycle that holds tensors must not wait long
     folder = options.out.expanduser()
     finished = run_training(options.config, options.overrides, {}, folder, options.quiet)
     if not options.quiet:

@@ -136,12 +136,15 @@ def check_block(registry: Registry[Any], block: Any) -> Component:
 
 def build_block(registry: Registry[Any], block: Any, /, **given: Any) -> Any:
     """Check and build a block from Python. A live object is returned as it is."""
+    return checked(registry, block).build(**given)
+
+
+def checked(registry: Registry[Any], block: Any) -> Component:
     try:
-        component = check_block(registry, block)
+        return check_block(registry, block)
     except ValidationError as error:
         places = ((".".join(map(str, keys)), text) for keys, text in explain(error))
         raise InputError(*(f"{at}: {text}" if at else text for at, text in places)) from error
-    return component.build(**given)
 
 
 def _holds_only_objects(block: dict[Any, Any]) -> bool:

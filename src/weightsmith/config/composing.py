@@ -59,6 +59,16 @@ def compose(*sources: Source, overrides: Sequence[str] = ()) -> Document:
     return document
 
 
+def overlaid(base: Any, over: Any) -> Any:
+    """Plain data over plain data, by the same rules as one file over another."""
+    if not isinstance(over, dict) or not isinstance(base, dict | str):
+        return over
+    base = base if isinstance(base, dict) else {"type": base}
+    if len({folded(str(block["type"])) for block in (base, over) if "type" in block}) > 1:
+        return over
+    return base | {key: overlaid(base.get(key), value) for key, value in over.items()}
+
+
 class _Files:
     def __init__(self) -> None:
         self._open: list[Path] = []

@@ -11,6 +11,7 @@ DATASETS = Registry[Any](
     {
         "files": "sources.files:files",
         "image_folder": "sources.images:image_folder",
+        "paired_folders": "sources.images:paired_folders",
         "huggingface": "sources.huggingface:huggingface",
         "digits": "sources.digits:digits",
         "splits": "splits:splits",
@@ -36,6 +37,8 @@ TRANSFORMS = Registry[Any](
             "random_vertical_flip",
             "random_rotation",
             "color_jitter",
+            "rotate",
+            "shift",
         )
     },
     libraries={"torchvision": "transforms:from_torchvision"},

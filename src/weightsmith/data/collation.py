@@ -142,3 +142,9 @@ def _sizes(value: Any) -> Iterator[tuple[int, bool]]:
     else:
         for part in value if isinstance(value, tuple) else (_fields(value) or {}).values():
             yield from _sizes(part)
+
+
+def bytes_in(batch: Any) -> int:
+    if isinstance(batch, torch.Tensor | np.ndarray):
+        return int(batch.nbytes)
+    return sum(map(bytes_in, (_fields(batch) or {}).values()))

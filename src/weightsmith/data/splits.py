@@ -13,8 +13,8 @@ import torch
 
 from weightsmith.config.choices import Choice, folded
 from weightsmith.data import DATASETS
+from weightsmith.data.hashing import add_to
 from weightsmith.errors import InputError
-from weightsmith.weights.live import raw_bytes
 
 
 class Phase(Choice):
@@ -42,7 +42,7 @@ def phase_named(name: str) -> Phase | None:
 class Splits:
     """Each is a torch data set of any kind, a sequence or an iterable."""
 
-    train: Any
+    train: Any = None  # none where a task is only scored
     valid: Any = None
     test: Any = None
     digest: str | None = None  # of train and valid, by which a resumed run sees a change
@@ -54,9 +54,14 @@ class Splits:
         if not isinstance(data, Mapping):
             return cls(data)
         named = {str(phase): x for name, x in data.items() if (phase := phase_named(str(name)))}
-        if Phase.TRAIN not in named or len(named) < len(data):
+        if not named or len(named) < len(data):
             raise InputError(f"The splits are train, valid and test, not {[*data]!r:.80}.")
         return cls(**named)
+
+    @property
+    def first(self) -> Any:
+        """The split that tells the columns and the classes."""
+        return next(x for x in (self.train, self.valid, self.test) if x is not None)
 
     def checksum(self) -> str | None:
         """The source's digest, or else one of the samples if they are in memory."""
@@ -67,31 +72,21 @@ class Splits:
             data = data.dataset if isinstance(data, Part) else data
             if not isinstance(data, torch.utils.data.TensorDataset | torch.Tensor | list | tuple):
                 return None
-            _add_to(digest, getattr(data, "tensors", data))
+            add_to(digest, getattr(data, "tensors", data))
         return digest.hexdigest()
 
     def with_holdout(self, fraction: float) -> Splits:
         """Validate on a part of the training data. It is the same part whatever the run's seed."""
         if self.valid is not None:
             raise InputError("The data has a validation split already. Remove `valid_fraction`.")
-        if is_stream(self.train):
-            raise InputError("`valid_fraction` needs map-style data. Give a validation split.")
+        if self.train is None or is_stream(self.train):
+            raise InputError(
+                "`valid_fraction` needs map-style training data. Give a validation split."
+            )
         order = np.random.RandomState(0).permutation(len(self.train))
         held = max(1, round(fraction * len(order)))
         valid, train = (Part(self.train, np.sort(part)) for part in np.split(order, [held]))
         return replace(self, train=train, valid=valid)
-
-
-def _add_to(digest: Any, value: Any) -> None:
-    if isinstance(value, torch.Tensor) and not value.is_sparse:
-        digest.update(raw_bytes(value))
-    elif isinstance(value, np.ndarray) and value.dtype.kind != "O":
-        digest.update(value.tobytes())
-    elif isinstance(value, str | float | int):
-        digest.update(ascii(value).encode())
-    elif isinstance(value, dict | list | tuple):
-        for part in value.values() if isinstance(value, dict) else value:
-            _add_to(digest, part)
 
 
 class Part:
@@ -112,13 +107,16 @@ class Part:
     def sample_id(self, index: int) -> str:
         return sample_id(self.dataset, int(self.indices[index]))
 
+    def stored(self, index: int) -> Any:
+        return stored(self.dataset, int(self.indices[index]))
+
     def column(self, key: str | int) -> list[Any] | None:
         whole = column(self.dataset, key)
         return None if whole is None else [whole[index] for index in self.indices]
 
 
 def splits(
-    train: Annotated[Any, DATASETS],
+    train: Annotated[Any, DATASETS] = None,
     valid: Annotated[Any, DATASETS] = None,
     test: Annotated[Any, DATASETS] = None,
 ) -> Splits:
@@ -127,11 +125,13 @@ def splits(
     for phase, data in zip(Phase, (train, valid, test), strict=True):
         if data is not None:
             source = Splits.of(data)
-            is_single = source.valid is None and source.test is None
-            chosen[str(phase)] = source.train if is_single else getattr(source, phase)
+            is_single = sum(getattr(source, each) is not None for each in Phase) == 1
+            chosen[str(phase)] = source.first if is_single else getattr(source, phase)
             if chosen[phase] is None:
                 raise InputError(f"The data under `{phase}` has several splits, but no {phase}.")
             digests += [source.digest] * (phase is not Phase.TEST)
+    if not chosen:
+        raise InputError("Give at least one of `train`, `valid` and `test`.")
     return Splits(**chosen, digest=None if None in digests else "".join(map(str, digests)))
 
 
@@ -152,6 +152,11 @@ def sample_id(dataset: Any, index: int) -> str:
     """What a person would look for to find the sample."""
     describe = getattr(dataset, "sample_id", None)
     return str(describe(index)) if callable(describe) else f"sample {index}"
+
+
+def stored(dataset: Any, index: int) -> Any:
+    """A sample in the form that is quickest to read, such as an image that is not decoded."""
+    return getattr(dataset, "stored", dataset.__getitem__)(index)
 
 
 def column(dataset: Any, key: str | int) -> list[Any] | None:

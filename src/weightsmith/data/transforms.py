@@ -115,13 +115,21 @@ def random_rotation(
     x: torch.Tensor, degrees: NonNegativeFloat | tuple[float, float]
 ) -> torch.Tensor:
     """Turn anticlockwise by an angle within ±`degrees`, or within `[least, most]`."""
-    angle = math.radians(
-        _uniform(*(degrees if isinstance(degrees, tuple) else (-degrees, degrees)))
-    )
+    return rotate(x, _uniform(*(degrees if isinstance(degrees, tuple) else (-degrees, degrees))))
+
+
+def rotate(x: torch.Tensor, degrees: float) -> torch.Tensor:
+    """Turn anticlockwise."""
+    angle = math.radians(degrees)
     cos, sin, aspect = math.cos(angle), math.sin(angle), x.shape[-2] / x.shape[-1]
     matrix = torch.tensor([[[cos, -sin * aspect, 0], [sin / aspect, cos, 0]]], dtype=x.dtype)
     grid = functional.affine_grid(matrix, [1, *x.shape], align_corners=False)
     return functional.grid_sample(x[None], grid, align_corners=False)[0]
+
+
+def shift(x: torch.Tensor, right: int = 0, down: int = 0) -> torch.Tensor:
+    """Move by so many pixels, and fill in zeros."""
+    return functional.pad(x, (right, -right, down, -down))
 
 
 def color_jitter(

@@ -44,6 +44,21 @@ def inspect_models(names: Sequence[str], base: str | None) -> Json:
     return {"format": FORMAT, "models": described, "comparison": comparison, "warnings": warnings}
 
 
+def similarity(base: Checkpoint, experts: Sequence[Checkpoint]) -> Json:
+    """The figures of the whole models, with those of the pairs as matrices."""
+    models, findings = [Model(checkpoint) for checkpoint in (base, *experts)], Findings()
+    align_names(models, models[0], findings)
+    total, count = _compare(models, findings)["total"], len(experts)
+
+    def matrix(name: str, diagonal: float) -> list[list[float | None]]:
+        values = dict(zip(_pairs(count), total[name], strict=True))
+        places = range(count)
+        return [[values.get((min(i, j), max(i, j)), diagonal) for j in places] for i in places]
+
+    pairwise = {"cosines": matrix("cosines", 1), "sign_conflicts": matrix("sign_conflicts", 0)}
+    return pairwise | {"relative_norms": total["relative_norms"]}
+
+
 def _as_merged_or_stored(name: str) -> Checkpoint:
     """A quantised model cannot be merged, but its tensors can still be listed."""
     try:

@@ -1,31 +1,30 @@
-"""A family is what the trainer needs to know of a model, besides its module."""
+"""A family is what training and scoring need to know of a model, besides its module."""
 
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from weightsmith.errors import InputError
+from weightsmith.errors import InputError, listing
+from weightsmith.models.heads import FittedHead, Head, Headed, saved_head
+from weightsmith.weights.checkpoint import Checkpoint
+from weightsmith.weights.filling import fill_part
+from weightsmith.weights.formats.side_files import Json, SideFiles
 from weightsmith.weights.loading import load
-
-
-@dataclass(frozen=True)
-class Head:
-    """What a task asks of a model's last layer."""
-
-    size: int
-    labels: tuple[str, ...] | None = None  # None for regression
+from weightsmith.weights.output.layout import HEAD_FILE
 
 
 class Inputs:
     """Turns a sample's input into a model's. It goes to the workers, so it holds no weights."""
 
     tokenizer: Any = None
+    processor: Any = None
 
     def __call__(self, value: Any) -> Any:
         if isinstance(value, str) or (isinstance(value, tuple) and isinstance(value[0], str)):
@@ -35,28 +34,108 @@ class Inputs:
             )
         return value
 
+    def for_model(self, checkpoint: Checkpoint, module: nn.Module) -> Inputs:
+        """These, unless the checkpoint must be fed in another way."""
+        return self
+
     def save(self, folder: Path) -> None:
         """Write what is needed to feed the saved model alike."""
 
 
 class Family:
-    """Any torch module. It is fed tensors, and saved as its state dict."""
+    """Any torch module. It is fed tensors, and saved as its state dict.
 
-    def __init__(self, module: nn.Module, head: Head | None = None) -> None:
+    A `Headed` module's head is saved in a file of its own, so that a merge takes only the backbone.
+    """
+
+    def __init__(
+        self, module: nn.Module, head: Head | None = None, inputs: Inputs | None = None
+    ) -> None:
         self.module = module
-        self.head = head
-        self.inputs = Inputs()
+        self._use(head)
+        self.has_fitted_head = False  # and not one with random weights
+        self.inputs = inputs or Inputs()
+        self.config: Json | None = None  # these two are saved with the weights
+        self.files: SideFiles = {}
+        self.first_config: Json | None = None  # as stored, before any `options` changed it
+        self.zero_shot: Callable[[Head], FittedHead] | None = None
         self.adapter: Any = None  # peft's wrapper; the adapter's layers are within `module`
         self.saves_adapter = False  # alone, and not merged into the weights
 
     @property
     def backbone(self) -> nn.Module:
-        """The part that takes an adapter."""
-        return self.module
+        """The part that is saved as the model, and that takes an adapter."""
+        return self.module.backbone if isinstance(self.module, Headed) else self.module
+
+    @property
+    def has_heads(self) -> bool:
+        """Whether each task keeps a part of the model for itself."""
+        return isinstance(self.module, Headed)
+
+    def head_tensors(self) -> dict[str, torch.Tensor]:
+        return dict(self._head_owner.state_dict(keep_vars=True)) if self.has_heads else {}
 
     def head_parameters(self) -> list[nn.Parameter]:
-        """Those that are trained in full beside an adapter."""
-        return []
+        return [x for x in self.head_tensors().values() if isinstance(x, nn.Parameter)]
+
+    def output_layer(self) -> nn.Module:
+        own = set(self.head_parameters())
+        layers = (x for x in self.module.modules() if isinstance(x, nn.Linear | nn.Conv2d))
+        return [layer for layer in layers if layer.weight in own][-1]
+
+    def fitted_head(self) -> FittedHead:
+        assert self.head is not None
+        tensors = {name: x.detach().cpu().clone() for name, x in self.head_tensors().items()}
+        return FittedHead(self.head.size, self.head.labels, tensors, self._head_settings)
+
+    def set_head(self, fitted: FittedHead) -> None:
+        """Put in another head, which may have another number of outputs."""
+        targets = self._head_owner.state_dict(keep_vars=True) if self.has_heads else {}
+        strays = (fitted.tensors.keys() - targets.keys()) | (
+            self.head_tensors().keys() - fitted.tensors.keys()
+        )
+        misfits = sorted(strays) or [
+            name for name, x in fitted.tensors.items() if x.shape[1:] != targets[name].shape[1:]
+        ]
+        if misfits or fitted.settings != self._head_settings:
+            cause = listing(misfits) or f"{dict(fitted.settings)} and {self._head_settings}"
+            raise InputError(
+                f"{fitted.origin} was made for another model than this one; they differ in "
+                f"{cause}. Use the `model` settings that it was trained with."
+            )
+        for name, values in fitted.tensors.items():
+            targets[name].data = values.to(targets[name], copy=True)
+        self._use(fitted.shape)
+        self.has_fitted_head = True
+
+    def head_of(self, checkpoint: Checkpoint) -> FittedHead | None:
+        """The head that was saved with these weights."""
+        places = checkpoint.locations if self.has_heads else ()
+        return next(filter(None, (saved_head(*place[:2]) for place in places)), None)
+
+    def continue_from(self, saved: FittedHead | None) -> None:
+        """Go on from a saved head, if it was made for the same labels."""
+        if saved and self.head_tensors() and (self.head is None or saved.has_classes_of(self.head)):
+            self.set_head(saved.named_for(self.head) if self.head else saved)
+
+    def fill(self, checkpoint: Checkpoint) -> None:
+        """Replace all that the tasks share. Any head in the checkpoint is passed over."""
+        if self.has_heads:
+            fill_part(checkpoint, *self._shared())
+        else:
+            checkpoint.load_into(self.module)
+
+    def shaped_for(self, checkpoint: Checkpoint) -> Family:
+        """This family, or where the checkpoint has another config or vocabulary, one for that."""
+        return self
+
+    def merges_with(self, checkpoint: Checkpoint) -> bool:
+        """Whether the checkpoint is laid out like what this family saves."""
+        return set(checkpoint) == set(self.backbone.state_dict())
+
+    def is_stored_as(self, checkpoint: Checkpoint) -> bool:
+        """Whether loading it has left the shared part just as it is stored."""
+        return self.merges_with(checkpoint)
 
     def checkpoint_activations(self) -> None:
         """Compute each block's activations again in the backward pass, instead of keeping them."""
@@ -67,16 +146,36 @@ class Family:
         if self.adapter is not None:
             self.adapter.merge_and_unload()
             self.adapter = None
-        self._save_whole(folder)
+        self._save_backbone(folder)
+        if isinstance(self.module, Headed) and self.head:
+            (folder / HEAD_FILE).write_bytes(self.fitted_head().to_bytes())
+        self.inputs.save(folder)
 
-    def _save_whole(self, folder: Path) -> None:
-        checkpoint = load(self.module)
-        if self.head and self.head.labels:
+    def _save_backbone(self, folder: Path) -> None:
+        checkpoint = load(self.backbone)
+        config = self.config or checkpoint.config
+        if self.head and self.head.labels and not self.has_heads:
             labels = {str(number): label for number, label in enumerate(self.head.labels)}
-            checkpoint = replace(
-                checkpoint, config={**(checkpoint.config or {}), "id2label": labels}
-            )
+            config = {**(config or {}), "id2label": labels}
+        checkpoint = replace(checkpoint, config=config, files={**checkpoint.files, **self.files})
         checkpoint.save(folder, fsync=False, allow_nonfinite=True)  # a mask may hold infinities
+
+    def _use(self, head: Head | None) -> None:
+        self.head = head
+        if isinstance(self.module, Headed) and head:
+            self.module.labels = head.labels
+
+    def _shared(self) -> tuple[nn.Module, Collection[str]]:
+        """The module that the tasks share, and the names in it that a checkpoint may lack."""
+        return self.backbone, ()
+
+    @property
+    def _head_owner(self) -> nn.Module:
+        return self.module.head if isinstance(self.module, Headed) else self.module
+
+    @property
+    def _head_settings(self) -> dict[str, str]:
+        return self.module.settings if isinstance(self.module, Headed) else {}
 
 
 def _blocks(module: nn.Module) -> list[nn.Module]:

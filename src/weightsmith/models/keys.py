@@ -10,8 +10,11 @@ from torch import nn
 
 from weightsmith.config.blocks import Block, Located, Names
 from weightsmith.config.components import Component, SharedKeys
+from weightsmith.config.signatures import signature_of
 from weightsmith.errors import InputError, requiring
-from weightsmith.models.family import Family, Head
+from weightsmith.models import MODELS
+from weightsmith.models.family import Family
+from weightsmith.models.heads import Head
 from weightsmith.weights.loading import load
 
 
@@ -34,13 +37,15 @@ class Lora(Block):
 
         head, backbone = family.head_parameters(), family.backbone
         output = getattr(backbone, "get_output_embeddings", lambda: None)()
-        layers = {
+        shared = {
             name: layer
             for name, layer in backbone.named_modules()
-            if isinstance(layer, nn.Linear) or type(layer).__name__ == "Conv1D"
-            if layer is not output and layer.weight not in set(head)
+            if layer is not output and set(head).isdisjoint(layer.parameters(recurse=False))
         }
-        is_generative = hasattr(backbone, "generate") and family.head is None
+        layers = {name: layer for name, layer in shared.items() if _is_linear(layer)} or {
+            name: x for name, x in shared.items() if isinstance(x, nn.Conv2d) and x.groups == 1
+        }
+        is_generative = hasattr(backbone, "generate") and not family.has_heads
         is_pair = is_generative and backbone.config.is_encoder_decoder
         for target in self.targets:
             if not any(f".{name}".endswith(f".{target}") for name, _ in backbone.named_modules()):
@@ -52,7 +57,7 @@ class Lora(Block):
             lora_alpha=self.alpha or 2 * self.rank,
             lora_dropout=self.dropout,
             target_modules=list(self.targets or layers),
-            fan_in_fan_out=any(not isinstance(layer, nn.Linear) for layer in layers.values()),
+            fan_in_fan_out=any(type(layer).__name__ == "Conv1D" for layer in layers.values()),
             use_rslora=self.rslora,
             use_dora=self.dora,
             revision=getattr(backbone, "hub_revision", None),
@@ -66,6 +71,12 @@ class Lora(Block):
             parameter.requires_grad_(True)
 
 
+def _is_linear(layer: nn.Module) -> bool:
+    # MultiheadAttention reads its output layer's weight directly, and so would skip an adapter.
+    kind = type(layer).__name__
+    return kind == "Conv1D" or (isinstance(layer, nn.Linear) and not kind.startswith("NonDynamic"))
+
+
 class ModelKeys(SharedKeys):
     start_from: Located | None = Field(
         default=None, description="Weights to load first: anything that `ws.load` takes."
@@ -75,24 +86,39 @@ class ModelKeys(SharedKeys):
     )
 
     def assemble(self, component: Component, given: Mapping[str, Any]) -> nn.Module:
-        return self.family(component.call(**given), given.get("head")).module
+        family = self.family(component.call(**given), given.get("head"))
+        self.adapt(family)
+        return family.module
 
     def family(self, model: Any, head: Head | None) -> Family:
         family = model if isinstance(model, Family) else _family_of(model, head)
         if self.start_from:
-            load(str(self.start_from)).load_into(family.backbone)
+            family.fill(start := load(str(self.start_from)))
+            family.continue_from(family.head_of(start))
+        return family
+
+    def adapt(self, family: Family) -> None:
         if self.lora:
             self.lora.apply(family)
             # Else the base that the adapter names would not be the one that it was trained on.
             family.saves_adapter &= not self.start_from
-        return family
 
 
-def build_family(component: Component, head: Head | None) -> Family:
+def takes_path(kind: Any) -> bool:
+    """Whether a `type` loads its weights itself. An unknown one is reported with its block."""
+    try:
+        return "path" in signature_of(MODELS[kind] if isinstance(kind, str) else kind).parameters
+    except InputError:
+        return False
+
+
+def build_family(component: Component, head: Head | None, adapts: bool = True) -> Family:
     if component.is_live:
         return ModelKeys().family(component.entry, head)
     with component.blamed():
         family: Family = component.settings.family(component.call(head=head), head)
+        if adapts:
+            component.settings.adapt(family)
     return family
 
 

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
-import transformers
-
 from weightsmith.errors import InputError
-from weightsmith.models.family import Head, Inputs
-from weightsmith.models.pretrained import Pretrained, fetched
+from weightsmith.models.family import Inputs
+from weightsmith.models.heads import Head
+from weightsmith.models.pretrained import Pretrained
 from weightsmith.models.text import text_inputs
-from weightsmith.models.vision import ImageInputs
+from weightsmith.models.vision import ImageInputs, image_processor
+from weightsmith.weights.formats.side_files import content
+from weightsmith.weights.locations import Location
+from weightsmith.weights.stored import open_side_files
 
 
 def live_family(module: Any, head: Head | None) -> Pretrained:
@@ -20,7 +23,7 @@ def live_family(module: Any, head: Head | None) -> Pretrained:
     if path := getattr(module, "name_or_path", ""):
         with suppress(InputError):
             if module.main_input_name == "pixel_values":
-                inputs = ImageInputs(fetched(transformers.AutoImageProcessor, path, "it"))
+                inputs = ImageInputs(image_processor(path))
             else:
                 inputs = text_inputs(module, path, None, None)
     if head and head.labels and getattr(module.config, "num_labels", None) == head.size:
@@ -29,4 +32,14 @@ def live_family(module: Any, head: Head | None) -> Pretrained:
         module.config.id2label = dict(enumerate(labels))
         module.config.label2id = {label: number for number, label in enumerate(labels)}
         head = Head(head.size, labels)
-    return Pretrained(module, inputs, head)
+    return Pretrained(module, head, inputs)
+
+
+def save_inputs_of(module: Any, folder: Path) -> None:
+    """Save the tokenizer and the image processor that lie where the module was loaded from."""
+    if path := getattr(module, "name_or_path", ""):
+        with suppress(InputError):
+            files = open_side_files(Location(path, literal=False)).files
+            for name, file in files.items():
+                if "/" not in name and not (folder / name).exists():
+                    (folder / name).write_bytes(content(file))

@@ -11,7 +11,9 @@ from pydantic import Field, PositiveInt
 from torch import nn
 
 from weightsmith.config.libraries import classes_in, optional_module
-from weightsmith.models import LAYERS
+from weightsmith.models import LAYERS, MODELS
+from weightsmith.models.family import Family
+from weightsmith.models.heads import Head, Headed, linear_head
 
 Layer = Annotated[nn.Module, LAYERS]
 
@@ -45,6 +47,13 @@ def mlp(
 def sequential(layers: list[Layer]) -> nn.Module:
     """Layers, one after another."""
     return nn.Sequential(*layers)
+
+
+def encoder(
+    backbone: Annotated[nn.Module, MODELS], features: PositiveInt, head: Head | None = None
+) -> Family:
+    """Any model that gives a vector of so many `features`, with a linear head for the task."""
+    return Family(Headed(backbone, linear_head(features, head)), head)
 
 
 class Residual(nn.Sequential):

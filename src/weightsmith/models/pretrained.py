@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from enum import auto
 from pathlib import Path
@@ -15,25 +17,82 @@ from torch import nn
 
 from weightsmith.config.choices import Choice
 from weightsmith.errors import InputError, WeightsmithNote, listing, warn
-from weightsmith.models.family import Family, Head, Inputs
+from weightsmith.models.family import Family
+from weightsmith.models.heads import FittedHead, Head, Headed, refuse_dense
+from weightsmith.weights.checkpoint import Checkpoint
 from weightsmith.weights.locations import is_hub_id, not_found
+
+# Config keys that change nothing in what a backbone computes for scoring.
+_IDLE_KEYS = re.compile(
+    r"_.*|architectures|transformers_version|(torch_)?dtype|use_cache|id2label|label2id|problem_type"
+    r"|finetuning_task|(pad|bos|eos)_token_id|.*(dropout|pdrop|drop_path).*|initializer_\w+"
+    r"|(summary|output)_\w+|task_specific_params|projection_dim|return_dict|gradient_checkpointing"
+)
 
 
 class WeightType(Choice):
     FLOAT32 = auto()
     BFLOAT16 = auto()
+    FLOAT16 = auto()
 
 
 class Pretrained(Family):
-    """A transformers model. It is saved in the Hugging Face layout."""
+    """A transformers model. It is saved in the Hugging Face layout.
 
-    def __init__(self, module: nn.Module, inputs: Inputs, head: Head | None = None) -> None:
-        super().__init__(module, head)
-        self.inputs = inputs
+    A classifier's head stays within it. That head includes any pooler that the checkpoint lacked,
+    since each expert starts its own from random values.
+    """
 
-    def head_parameters(self) -> list[nn.Parameter]:
-        body = set(self.module.base_model.parameters())
-        return [x for x in self.module.parameters() if x not in body] if self.head else []
+    @property
+    def has_heads(self) -> bool:
+        return super().has_heads or type(self.module).__name__.endswith("Classification")
+
+    def head_tensors(self) -> dict[str, torch.Tensor]:
+        tensors = super().head_tensors()
+        if isinstance(self.module, Headed):
+            return tensors
+        prefix = f"{self.module.base_model_prefix}."
+        return {n: x for n, x in tensors.items() if not n.startswith(prefix) or n in self._fresh}
+
+    def head_of(self, checkpoint: Checkpoint) -> FittedHead | None:
+        if isinstance(self.module, Headed):
+            return super().head_of(checkpoint)
+        names = self.head_tensors().keys()
+        if not names or not names <= checkpoint.keys():
+            return None
+        tensors = {name: checkpoint[name].torch() for name in names}
+        last = next(n for n, x in self.head_tensors().items() if x is self.output_layer().weight)
+        size, known = len(tensors[last]), (checkpoint.config or {}).get("id2label") or {}
+        labels = tuple(str(known.get(str(n), f"LABEL_{n}")) for n in range(size))
+        is_regression = size == 1 or (checkpoint.config or {}).get("problem_type") == "regression"
+        origin = f"The head of {checkpoint.name}"
+        return FittedHead(size, None if is_regression else labels, tensors, origin=origin)
+
+    def set_head(self, fitted: FittedHead) -> None:
+        super().set_head(fitted)
+        if not isinstance(self.module, Headed):
+            self.module.config.update(_described(fitted.shape))
+            self.module.num_labels = fitted.size
+
+    def shaped_for(self, checkpoint: Checkpoint) -> Family:
+        other = copy.copy(self)
+        is_first = checkpoint.config == self.first_config
+        if not is_first and (config := self._other_config(checkpoint)) is not None:
+            with _quietly():
+                backbone = self._class_for(config)._from_config(config, dtype=self.backbone.dtype)
+            backbone.fresh_names = self._fresh
+            other.module = backbone.to(self.backbone.device).train(self.backbone.training)
+            if isinstance(self.module, Headed):
+                other.module = copy.deepcopy(self.module, {id(self.backbone): backbone})
+        other.inputs = self.inputs.for_model(checkpoint, other.backbone)
+        return self if (other.module, other.inputs) == (self.module, self.inputs) else other
+
+    def is_stored_as(self, checkpoint: Checkpoint) -> bool:
+        is_whole = self.merges_with(checkpoint) and not self._shared()[1]
+        return is_whole and self._other_config(checkpoint) is None
+
+    def merges_with(self, checkpoint: Checkpoint) -> bool:
+        return bool((checkpoint.config or {}).get("model_type") == self.backbone.config.model_type)
 
     def checkpoint_activations(self) -> None:
         if self.backbone.supports_gradient_checkpointing:
@@ -46,12 +105,56 @@ class Pretrained(Family):
             if self.saves_adapter:
                 self.adapter.save_pretrained(folder, save_embedding_layers=False)
                 (folder / "README.md").unlink(missing_ok=True)  # a form with nothing filled in
+                self.inputs.save(folder)
             else:
                 super().save(folder)
-            self.inputs.save(folder)
 
-    def _save_whole(self, folder: Path) -> None:
+    def fill(self, checkpoint: Checkpoint) -> None:
+        with _quietly():  # transformers may have to convert the layout, and would report on it
+            super().fill(checkpoint)
+
+    def _save_backbone(self, folder: Path) -> None:
         self.backbone.save_pretrained(folder)
+
+    def _shared(self) -> tuple[nn.Module, Collection[str]]:
+        if isinstance(self.module, Headed):
+            return self.backbone, self._fresh
+        prefix = f"{self.module.base_model_prefix}."
+        fresh = [name.removeprefix(prefix) for name in self._fresh if name.startswith(prefix)]
+        return self.module.base_model, fresh
+
+    @property
+    def _fresh(self) -> Collection[str]:
+        return getattr(self.backbone, "fresh_names", ())
+
+    def _other_config(self, checkpoint: Checkpoint) -> Any:
+        """The checkpoint's config, if a model built by it would compute something else."""
+        stored, own = copy.deepcopy(checkpoint.config or {}), self.backbone.config
+        if (part := stored.get(getattr(own, "base_config_key", ""))) and isinstance(part, dict):
+            stored = part | {"model_type": own.model_type}  # one tower of several
+        if (kind := stored.get("model_type")) is None:
+            return None
+        if kind != own.model_type and kind not in transformers.CONFIG_MAPPING:
+            raise InputError(f"{checkpoint.name} is a {kind}, which transformers does not know.")
+        with _quietly():
+            maker = type(own) if kind == own.model_type else transformers.CONFIG_MAPPING[kind]
+            config = maker.from_dict(stored)
+        ours, theirs = own.to_dict(), config.to_dict()
+        keys = (key for key in ours.keys() & theirs.keys() if not _IDLE_KEYS.fullmatch(key))
+        if all(ours[key] == theirs[key] for key in keys):
+            return None
+        config.pad_token_id = getattr(own, "pad_token_id", None)
+        return config
+
+    def _class_for(self, config: Any) -> Any:
+        if config.model_type == self.backbone.config.model_type:
+            return type(self.backbone)
+        try:
+            return self.backbone.loaded_by._model_mapping[type(config)]
+        except (AttributeError, KeyError):
+            raise InputError(
+                f"A {config.model_type} cannot take the place of a {type(self.backbone).__name__}."
+            ) from None
 
 
 def fetched(kind: Any, path: str, what: str, **options: Any) -> Any:
@@ -69,6 +172,11 @@ def fetched(kind: Any, path: str, what: str, **options: Any) -> Any:
     except (OSError, ValueError, RuntimeError, ImportError, TypeError, KeyError) as error:
         cause = " ".join(str(error).split())[:400]
         raise InputError(f"Cannot load {what} from {path}: {cause}") from error
+
+
+def trust_in(options: dict[str, Any] | None) -> dict[str, Any]:
+    """The one option that a model's config and tokenizer need too."""
+    return {k: v for k, v in (options or {}).items() if k == "trust_remote_code"}
 
 
 def fetched_model(kind: Any, path: str, dtype: WeightType, options: dict[str, Any] | None) -> Any:
@@ -94,6 +202,7 @@ def fetched_model(kind: Any, path: str, dtype: WeightType, options: dict[str, An
             f"{path} has no weights that fit {listing(lost)} of {type(model).__name__}, so they "
             "would be random. Check the model's `type` and `options`."
         )
+    model.fresh_names, model.loaded_by = frozenset(fresh), kind
     if fresh:
         warn(f"These start from random values: {listing(fresh)}.", WeightsmithNote)
     return model
@@ -105,8 +214,8 @@ def fetched_classifier(
     """A model with a head for the task. One that knows the task's labels keeps their order."""
     if head is None:
         return fetched_model(kind, path, dtype, options), None
-    trust = {k: v for k, v in (options or {}).items() if k == "trust_remote_code"}
-    known = fetched(transformers.AutoConfig, path, "the config", **trust).id2label or {}
+    refuse_dense(head)
+    known = fetched(transformers.AutoConfig, path, "the config", **trust_in(options)).id2label or {}
     if head.labels and sorted(known.values()) == sorted(head.labels):
         head = Head(head.size, tuple(known[number] for number in sorted(known)))
     elif len(known) == head.size and not str(known.get(0)).startswith("LABEL_"):
@@ -115,13 +224,16 @@ def fetched_classifier(
             "there.",
             WeightsmithNote,
         )
+    return fetched_model(kind, path, dtype, _described(head) | (options or {})), head
+
+
+def _described(head: Head) -> dict[str, Any]:
     labels = head.labels or [f"LABEL_{number}" for number in range(head.size)]
-    described = {
+    return {
         "id2label": dict(enumerate(labels)),
         "label2id": {label: number for number, label in enumerate(labels)},
         "problem_type": "single_label_classification" if head.labels else "regression",
     }
-    return fetched_model(kind, path, dtype, described | (options or {})), head
 
 
 @contextmanager

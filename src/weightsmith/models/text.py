@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import json
+import tempfile
 from enum import auto
 from pathlib import Path
 from typing import Any
@@ -10,24 +10,24 @@ from typing import Any
 import torch
 import transformers
 from pydantic import PositiveInt
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
 from torch import nn
 
 from weightsmith.config.blocks import Located
 from weightsmith.config.choices import Choice
 from weightsmith.errors import InputError
-from weightsmith.models.family import Head, Inputs
+from weightsmith.models.family import Inputs
+from weightsmith.models.heads import Head, Headed, linear_head, saved_head
 from weightsmith.models.pretrained import (
     Pretrained,
     WeightType,
     fetched,
     fetched_classifier,
     fetched_model,
+    trust_in,
 )
+from weightsmith.weights.checkpoint import Checkpoint
+from weightsmith.weights.formats.side_files import belongs_to_tokenizer, content, read_json
 
-HEAD_FILE = "head.safetensors"
-HEAD_FORMAT = 1
 DEFAULT_MAX_TOKENS = 1024
 
 
@@ -51,6 +51,27 @@ class TextInputs(Inputs):
             )
         return dict(self.tokenizer(*texts, truncation=True, max_length=self.max_tokens))
 
+    def for_model(self, checkpoint: Checkpoint, module: nn.Module) -> Inputs:
+        if "tokenizer.json" not in checkpoint.files or self._knows(checkpoint):
+            return self
+        with tempfile.TemporaryDirectory() as folder:
+            for name in filter(belongs_to_tokenizer, checkpoint.files):
+                Path(folder, name).parent.mkdir(exist_ok=True)
+                Path(folder, name).write_bytes(content(checkpoint.files[name]))
+            module.config.save_pretrained(folder)
+            return text_inputs(module, folder, self.max_tokens, None)
+
+    def _knows(self, checkpoint: Checkpoint) -> bool:
+        """Whether the checkpoint's tokens have the ids that they have here."""
+        stored = read_json(checkpoint.files["tokenizer.json"])
+        try:
+            tokens = stored["model"]["vocab"]
+            ids = tokens if isinstance(tokens, dict) else {x[0]: n for n, x in enumerate(tokens)}
+            ids |= {token["content"]: token["id"] for token in stored.get("added_tokens", ())}
+        except (LookupError, TypeError):
+            return False
+        return bool(ids == self.tokenizer.get_vocab())
+
     def save(self, folder: Path) -> None:
         if backend := getattr(self.tokenizer, "backend_tokenizer", None):
             backend.no_truncation()  # the last call's setting would be saved as the tokenizer's
@@ -60,8 +81,7 @@ class TextInputs(Inputs):
 def text_inputs(
     model: Any, path: str, max_tokens: int | None, options: dict[str, Any] | None
 ) -> TextInputs:
-    trust = {k: v for k, v in (options or {}).items() if k == "trust_remote_code"}
-    tokenizer = fetched(transformers.AutoTokenizer, path, "the tokenizer", **trust)
+    tokenizer = fetched(transformers.AutoTokenizer, path, "the tokenizer", **trust_in(options))
     # With no files to read, transformers makes up a tokenizer that knows only special tokens.
     if len(tokenizer) <= len(tokenizer.all_special_tokens):
         raise InputError(f"{path} has no tokenizer. Save one there, or name it as `tokenizer`.")
@@ -79,58 +99,13 @@ class Pooling(Choice):
     LAST = auto()
 
 
-class PooledEncoder(nn.Module):
-    def __init__(self, backbone: nn.Module, pooling: Pooling, outputs: int | None) -> None:
-        super().__init__()
-        self.backbone = backbone
-        self.pooling = pooling
-        self.head = nn.Linear(backbone.config.hidden_size, outputs) if outputs else nn.Identity()
-
-    def forward(self, attention_mask: torch.Tensor, **inputs: torch.Tensor) -> torch.Tensor:
-        states = self.backbone(attention_mask=attention_mask, **inputs).last_hidden_state.float()
-        lengths = attention_mask.sum(1)
-        if self.pooling is Pooling.MEAN:
-            return self.head((states * attention_mask[..., None]).sum(1) / lengths[:, None])
-        places = lengths - 1 if self.pooling is Pooling.LAST else 0
-        return self.head(states[torch.arange(len(states)), places])
-
-
-class _Encoder(Pretrained):
-    """The head has a file of its own, so that a merge takes the backbone alone."""
-
-    @property
-    def backbone(self) -> nn.Module:
-        return self.module.backbone
-
-    def head_parameters(self) -> list[nn.Parameter]:
-        return list(self.module.head.parameters())
-
-    def _save_whole(self, folder: Path) -> None:
-        super()._save_whole(folder)
-        if self.head:
-            notes = {
-                "format": HEAD_FORMAT,
-                "labels": self.head.labels,
-                "pooling": self.module.pooling,
-            }
-            metadata = {"format": "pt", "weightsmith": json.dumps(notes)}
-            (folder / HEAD_FILE).write_bytes(save(self.module.head.state_dict(), metadata))
-
-    def restore_head(self, file: Path) -> None:
-        """Go on from a saved head, if it was made for the same labels."""
-        try:
-            with safe_open(file, "pt") as stored:
-                notes = json.loads(stored.metadata()["weightsmith"])
-                tensors = {name: stored.get_tensor(name) for name in ("weight", "bias")}
-            labels, is_newer = notes["labels"], notes["format"] > HEAD_FORMAT
-        except (SafetensorError, OSError, LookupError, TypeError, ValueError) as error:
-            raise InputError(f"{file} is damaged ({error}). Remove it for a new head.") from error
-        if is_newer:
-            raise InputError(f"{file} is in format {notes['format']}. Upgrade weightsmith for it.")
-        own = self.head and (self.head.size, sorted(self.head.labels or ()))
-        if own == (len(tensors["bias"]), sorted(labels or ())):
-            self.module.head.load_state_dict(tensors)
-            self.head = Head(len(tensors["bias"]), labels and tuple(labels))
+class PooledEncoder(Headed):
+    def features(self, *_: Any, **inputs: torch.Tensor) -> torch.Tensor:
+        mask, pooling = inputs["attention_mask"], self.settings["pooling"]
+        states, lengths = self.backbone(**inputs).last_hidden_state.float(), mask.sum(1)
+        if pooling == Pooling.MEAN:
+            return (states * mask[..., None]).sum(1) / lengths[:, None]
+        return states[torch.arange(len(states)), lengths - 1 if pooling == Pooling.LAST else 0]
 
 
 def text_encoder(
@@ -147,9 +122,9 @@ def text_encoder(
     if backbone.config.is_encoder_decoder:
         raise InputError(f"{path} has a decoder too. Use sequence_classifier or seq2seq_lm for it.")
     inputs = text_inputs(backbone, tokenizer or path, max_tokens, options)
-    family = _Encoder(PooledEncoder(backbone, pooling, head.size if head else None), inputs, head)
-    if Path(path, HEAD_FILE).is_file():
-        family.restore_head(Path(path, HEAD_FILE))
+    own = linear_head(backbone.config.hidden_size, head)
+    family = Pretrained(PooledEncoder(backbone, own, pooling=str(pooling)), head, inputs)
+    family.continue_from(saved_head(path))
     return family
 
 
@@ -168,7 +143,7 @@ def sequence_classifier(
     model.config.pad_token_id = inputs.pad_id  # a decoder finds its last token by it
     if inputs.tokenizer.pad_token_id is None:
         inputs.tokenizer.pad_token = inputs.tokenizer.convert_ids_to_tokens(inputs.pad_id)
-    return Pretrained(model, inputs, head)
+    return Pretrained(model, head, inputs)
 
 
 def causal_lm(
@@ -180,7 +155,7 @@ def causal_lm(
 ) -> Pretrained:
     """A transformers model that predicts the next token."""
     model = fetched_model(transformers.AutoModelForCausalLM, path, dtype, options)
-    return Pretrained(model, text_inputs(model, tokenizer or path, max_tokens, options))
+    return Pretrained(model, None, text_inputs(model, tokenizer or path, max_tokens, options))
 
 
 def seq2seq_lm(
@@ -192,4 +167,4 @@ def seq2seq_lm(
 ) -> Pretrained:
     """A transformers encoder-decoder, such as T5."""
     model = fetched_model(transformers.AutoModelForSeq2SeqLM, path, dtype, options)
-    return Pretrained(model, text_inputs(model, tokenizer or path, max_tokens, options))
+    return Pretrained(model, None, text_inputs(model, tokenizer or path, max_tokens, options))

@@ -13,8 +13,28 @@ TASKS = Registry[Any](
         "regression": "supervised:Regression",
         "causal_lm": "language:CausalLanguageModelling",
         "seq2seq": "language:SequenceToSequence",
+        "segmentation": "dense:Segmentation",
+        "depth": "dense:Depth",
+        "surface_normals": "dense:SurfaceNormals",
+        "lm_eval": "outside:LmEval",
         "reinforcement": "reinforcement.task:Reinforcement",
     },
+)
+METRICS = Registry[Any](
+    "metrics",
+    "metric",
+    __name__,
+    {
+        name: f"metrics:{name}"
+        for name in (
+            *("accuracy", "f1", "binary_f1", "matthews"),
+            *("mae", "mse", "pearson", "spearman"),
+            *("perplexity", "exact_match"),
+            *("miou", "pixel_accuracy", "depth_error", "relative_depth_error", "angle_error"),
+        )
+    },
+    keys="metrics:MetricKeys",
+    applied=2,
 )
 LOSSES = Registry[Any](
     "losses",

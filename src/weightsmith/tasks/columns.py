@@ -114,4 +114,4 @@ def _first_sample(dataset: Any) -> tuple[Any, str]:
         raise InputError(
             f"Cannot load {sample_id(dataset, 0)}, nor the next: {cause}"
         ) from failures[0]
-    raise InputError("The training data is empty.")
+    raise InputError("The data is empty. Fill it, or leave that split out.")

@@ -8,8 +8,10 @@ from dataclasses import replace
 from typing import Annotated, Any
 
 import torch
+from pydantic import PositiveInt
 from torch.nn import functional
 
+from weightsmith.config.blocks import Names
 from weightsmith.data import DATASETS
 from weightsmith.data.collation import IGNORED
 from weightsmith.data.splits import Phase, Splits, is_stream, sample_id
@@ -17,7 +19,8 @@ from weightsmith.errors import InputError, listing
 from weightsmith.models.family import Family
 from weightsmith.tasks.chats import Stretch, messages_in, rendered
 from weightsmith.tasks.columns import Columns, Key, field
-from weightsmith.tasks.task import Loss, Task
+from weightsmith.tasks.generation import decoded, written
+from weightsmith.tasks.task import Loss, Observing, Task
 
 _REQUEST_NAMES = ("instruction", "prompt", "question")
 _PROMPT_NAMES = (*_REQUEST_NAMES, "input", "source")
@@ -26,7 +29,8 @@ _CHAT_NAMES = ("messages", "conversations", "conversation")
 
 
 class _Language(Task):
-    """The loss is the mean over the labelled tokens."""
+    """The loss is the mean over the labelled tokens. For a metric that reads texts, the model
+    writes up to `max_new_tokens`, and its answer is cut at any of the texts in `until`."""
 
     data: Splits
     inputs: Any
@@ -34,6 +38,18 @@ class _Language(Task):
     _input_keys: list[Key]
     _target_key: Key | None
     _score_names = ("loss", "perplexity")
+    _metric_names = ("perplexity", "exact_match")
+
+    def __init__(
+        self,
+        data: Annotated[Any, DATASETS],
+        max_new_tokens: PositiveInt = 128,
+        until: Names = (),
+        **options: Any,
+    ) -> None:
+        super().__init__(data, **options)
+        self._max_new_tokens = max_new_tokens
+        self._until = (until,) if isinstance(until, str) else until
 
     def loss(self, output: Any, batch: Any) -> Loss:
         labels = batch["labels"].flatten()
@@ -42,6 +58,30 @@ class _Language(Task):
 
     def summarize(self, means: dict[str, float]) -> dict[str, float]:
         return means | {"perplexity": math.exp(min(means["loss"], 700))}
+
+    def _observe(self, output: Any, batch: Any, observing: Observing) -> Mapping[str, Any]:
+        labels = batch["labels"]
+        sums = [
+            functional.cross_entropy(logits.float(), own, reduction="sum")
+            for logits, own in zip(output, labels, strict=True)  # a row at a time, for memory
+        ]
+        observed = {"surprise": torch.stack(sums).double(), "tokens": (labels != IGNORED).sum(1)}
+        if "prediction" not in observing.wanted:
+            return observed
+        rows = zip(*(batch[key] for key in ("input_ids", "attention_mask", "labels")), strict=True)
+        prompts, answers = zip(
+            *(self._question(ids[mask > 0].tolist(), own.tolist()) for ids, mask, own in rows),
+            strict=True,
+        )
+        texts = written(observing.model, self.inputs, prompts, self._max_new_tokens, self._until)
+        return observed | {
+            "prediction": texts,
+            "target": [decoded(self.inputs, x) for x in answers],
+        }
+
+    def _question(self, ids: list[int], labels: list[int]) -> tuple[list[int], list[int]]:
+        """A prepared sample's prompt and answer."""
+        return ids, [token for token in labels if token != IGNORED]
 
     def _attach(self, family: Family, device: torch.device) -> None:
         super()._attach(family, device)
@@ -97,6 +137,8 @@ class CausalLanguageModelling(_Language):
     With `mask_prompt`, only the completion or the assistant's turns count. `pack` joins plain
     texts and cuts them into full blocks; without it, a long one is cut off."""
 
+    _kind = "causal_lm"
+
     def __init__(
         self,
         data: Annotated[Any, DATASETS],
@@ -108,7 +150,7 @@ class CausalLanguageModelling(_Language):
         **options: Any,
     ) -> None:
         super().__init__(data, **options)
-        self._columns = columns = Columns(self.data.train)
+        self._columns = columns = Columns(self.data.first)
         answer = columns.named(target)[0] if target else columns.usual(_ANSWER_NAMES)
         if not input and not target and (whole := columns.usual(("input_ids", *_CHAT_NAMES))):
             self._input_keys, answer = [whole], None
@@ -126,9 +168,16 @@ class CausalLanguageModelling(_Language):
         self._packs = pack
         self._separator = separator
         if pack and (
-            self._is_tokenised or self._is_chat or self._target_key or is_stream(self.data.train)
+            self._is_tokenised or self._is_chat or self._target_key or is_stream(self.data.first)
         ):
             raise InputError("`pack` is for plain texts in map-style data. Remove it.")
+        has_answers = self._is_chat or self._is_tokenised or self._target_key
+        for metric in () if has_answers and mask_prompt else self._metrics:
+            if "prediction" in metric.reads:
+                raise InputError(
+                    f"{metric.name} compares answers, so it needs a `target` or chats, with "
+                    "`mask_prompt`."
+                )
 
     def prepare(self, sample: Any, phase: Phase) -> Any:
         if self._is_tokenised:
@@ -154,6 +203,13 @@ class CausalLanguageModelling(_Language):
     def forward(self, model: torch.nn.Module, batch: Any) -> Any:
         mask = batch["attention_mask"]
         return model(input_ids=batch["input_ids"], attention_mask=mask, use_cache=False).logits
+
+    def _question(self, ids: list[int], labels: list[int]) -> tuple[list[int], list[int]]:
+        """Of a chat, the answer is the last turn."""
+        end = start = max(place for place, token in enumerate(labels) if token != IGNORED)
+        while start and labels[start - 1] != IGNORED:
+            start -= 1
+        return ids[: start + 1], labels[start : end + 1]
 
     def _labelled(self, sample: Any, phase: Phase) -> tuple[list[int], list[int]]:
         tokenizer = self.inputs.tokenizer
@@ -241,6 +297,7 @@ class SequenceToSequence(_Language):
     """Write a target text for an input text, with an encoder-decoder. `prefix` begins inputs."""
 
     _target_key: Key
+    _kind = "seq2seq"
 
     def __init__(
         self,
@@ -251,7 +308,7 @@ class SequenceToSequence(_Language):
         **options: Any,
     ) -> None:
         super().__init__(data, **options)
-        self._columns = columns = Columns(self.data.train)
+        self._columns = columns = Columns(self.data.first)
         (self._target_key,) = columns.target(target, _ANSWER_NAMES)
         self._input_keys = _prompt_keys(columns, input, (*_PROMPT_NAMES, "text"))
         self._prefix = prefix

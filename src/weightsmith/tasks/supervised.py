@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import re
 import unicodedata
@@ -12,15 +13,18 @@ from typing import Annotated, Any
 import numpy as np
 import torch
 
+from weightsmith.config.blocks import Names
+from weightsmith.config.choices import unknown
 from weightsmith.config.components import build_block
 from weightsmith.data import DATASETS
 from weightsmith.data.splits import Phase, Splits, column, is_stream, sample_id
 from weightsmith.data.transforms import to_tensor
 from weightsmith.errors import InputError, listing, suggestion, warn
-from weightsmith.models.family import Family, Head, Inputs
+from weightsmith.models.family import Family, Inputs
+from weightsmith.models.heads import Head
 from weightsmith.tasks import LOSSES, losses
 from weightsmith.tasks.columns import Columns, Key, field
-from weightsmith.tasks.task import INPUT_NAMES, Loss, Task
+from weightsmith.tasks.task import INPUT_NAMES, Loss, Observing, Task
 from weightsmith.weights.naming import natural_order
 
 Criterion = Annotated[Callable[[Any, Any], Any], LOSSES]
@@ -47,7 +51,7 @@ class _Supervised(Task):
                 "A loss must be a mean, or a value for each sample. Remove `reduction`."
             )
         self.criterion = None if loss is None else build_block(LOSSES, loss)
-        self._columns = columns = Columns(self.data.train)
+        self._columns = columns = Columns(self.data.first)
         self._example = columns.sample
         self._target_keys = columns.target(target, _TARGET_NAMES)
         self._input_keys = columns.input(input, INPUT_NAMES, self._target_keys)
@@ -79,6 +83,9 @@ class _Supervised(Task):
         super()._attach(family, device)
         if isinstance(self.criterion, torch.nn.Module):
             self.criterion.to(device)
+
+    def _probe_rows(self, model: torch.nn.Module, batch: Any) -> tuple[Any, Any]:
+        return self.forward(model, batch), batch[1]
 
     def _description(self) -> list[str]:
         return super()._description() + self._columns.description(
@@ -122,21 +129,29 @@ def _number(sample: Any, key: Key) -> float:
 
 
 class Classification(_Supervised):
-    """One class for each sample. Labels are names or numbers; `labels` fixes their order."""
+    """One class for each sample. Labels are names or numbers; `labels` fixes their order. A
+    zero-shot head puts each label, or its entry in `class_names`, at the {} of the `prompts`."""
 
     monitor = "accuracy"
     _score_names = ("loss", "accuracy")
+    _kind, _metric_names = "classification", ("accuracy", "f1", "matthews", "binary_f1")
 
     def __init__(
         self,
         data: Annotated[Any, DATASETS],
         labels: list[str | int] | None = None,
+        prompts: Names = ("a photo of a {}.",),
+        class_names: dict[str, str] | None = None,
         **options: Any,
     ) -> None:
         super().__init__(data, **options)
+        self._prompts = (prompts,) if isinstance(prompts, str) else prompts
+        self._class_names = {_label(label): name for label, name in (class_names or {}).items()}
+        if not self._prompts or not all("{}" in prompt for prompt in self._prompts):
+            raise InputError("Each of the `prompts` needs a {} for the class's name.")
         if len(self._target_keys) > 1:
             raise InputError("Classification has one `target` column. Name only that.")
-        train = self.data.train
+        train = self.data.first
         classes = [_label(name) for name in getattr(train, "classes", None) or ()]
         given = [_label(name) for name in labels or ()]
         # The names that whole numbers in the data stand for, whatever order the model has.
@@ -146,13 +161,16 @@ class Classification(_Supervised):
         )
         self._set_labels(given or classes or _labels_among(values or ()))
 
-    def loss(self, output: Any, batch: Any) -> Loss:
+    def _check_shape(self, output: Any) -> None:
         if output.ndim != 2 or output.shape[1] < max(2, len(self.labels)):
             raise InputError(
                 f"The model gives an output of shape {list(output.shape)}, but there are "
                 f"{len(self.labels) or 'several'} classes: {listing(self.labels, 12)}. Give it an "
                 "output for each, or mend the labels."
             )
+
+    def loss(self, output: Any, batch: Any) -> Loss:
+        self._check_shape(output)
         try:
             return (self.criterion or losses.cross_entropy)(output.float(), batch[1])
         except IndexError as error:
@@ -171,10 +189,25 @@ class Classification(_Supervised):
 
     def _head(self, is_needed: bool) -> Head | None:
         if is_needed and not self.labels:
-            if is_stream(train := self.data.train):
+            if is_stream(train := self.data.first):
                 raise InputError("A stream does not tell its classes. List them as `labels`.")
             self._set_labels(_labels_among(_loadable(train, self._target_keys[0])))
-        return Head(len(self.labels), self.labels) if self.labels else None
+        for label in self._class_names.keys() - set(self.labels):
+            raise InputError(f"`class_names`: {unknown('label', label, self.labels)}")
+        names = (self._class_names.get(label, label.replace("_", " ")) for label in self.labels)
+        prompts = tuple(tuple(x.replace("{}", name) for x in self._prompts) for name in names)
+        return Head(len(self.labels), self.labels, prompts) if self.labels else None
+
+    def _observe(self, output: Any, batch: Any, observing: Observing) -> Mapping[str, Any]:
+        self._check_shape(output)
+        predicted = output.argmax(-1)
+        if observing.labels and tuple(observing.labels) != self.labels:
+            others = itertools.count(len(self.labels))
+            ours = [
+                self._numbers[x] if x in self._numbers else next(others) for x in observing.labels
+            ]
+            predicted = torch.tensor(ours)[predicted.cpu()]
+        return {"prediction": predicted, "target": batch[1]}
 
     def _attach(self, family: Family, device: torch.device) -> None:
         super()._attach(family, device)
@@ -206,6 +239,13 @@ class Classification(_Supervised):
             [f"{len(self.labels)} classes: {listing(self.labels, 12)}."] if self.labels else []
         )
         return super()._description() + classes
+
+    def _labels_in(self, values: Iterable[Any]) -> set[str]:
+        found = set()
+        for value in values:
+            with suppress(InputError):
+                found.add(self.labels[self._class_of(value)])
+        return found
 
     def _set_labels(self, labels: list[str]) -> None:
         self.labels = tuple(labels)
@@ -276,6 +316,7 @@ class Regression(_Supervised):
     """One or several numbers for each sample."""
 
     _score_names = ("loss", "mae", "mse")
+    _kind, _metric_names = "regression", ("mae", "mse", "pearson", "spearman")
 
     def loss(self, output: Any, batch: Any) -> Loss:
         return (self.criterion or losses.mse)(_shaped(output, batch[1]), batch[1])
@@ -283,6 +324,12 @@ class Regression(_Supervised):
     def metrics(self, output: Any, batch: Any) -> Mapping[str, Any]:
         errors = _shaped(output, batch[1]) - batch[1]
         return {"mae": errors.abs(), "mse": errors.square()}
+
+    def _observe(self, output: Any, batch: Any, observing: Observing) -> Mapping[str, Any]:
+        pair = {"prediction": _shaped(output, batch[1]), "target": batch[1]}
+        return {
+            name: values.squeeze(1) if values.ndim == 2 else values for name, values in pair.items()
+        }
 
     def _head(self, is_needed: bool) -> Head | None:
         return Head(sum(np.asarray(self._example[key]).size for key in self._target_keys))

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -17,9 +17,12 @@ from weightsmith.data.loader import Batches, Loader
 from weightsmith.data.settings import LoaderSettings
 from weightsmith.data.splits import Phase, Splits, is_stream
 from weightsmith.data.transforms import is_image, to_tensor
-from weightsmith.errors import InputError
-from weightsmith.models.family import Family, Head, Inputs
+from weightsmith.errors import InputError, listing
+from weightsmith.models.family import Family, Inputs
+from weightsmith.models.heads import Head
+from weightsmith.tasks import METRICS
 from weightsmith.tasks.hook import Hook
+from weightsmith.tasks.metrics import Metric
 
 if TYPE_CHECKING:
     from weightsmith.training.run import Run
@@ -30,14 +33,26 @@ Loss: TypeAlias = torch.Tensor | Mapping[str, torch.Tensor]
 INPUT_NAMES = ("input", "text", "sentence", "image", "img", "features", "x")
 
 
+class Observing(NamedTuple):
+    """What a task may need to turn an output into what its metrics read."""
+
+    model: torch.nn.Module
+    wanted: Collection[str]
+    labels: Sequence[str] | None = None  # the model's, where its order is not the task's
+
+
 class Task(Hook):
     """Write `forward` and `loss`. A task is also a hook, and is called before the other hooks.
 
-    `transforms` change each training input. `preprocess` follows them, in every phase.
+    `transforms` change each training input. `preprocess` follows them, in every phase. Of
+    `metrics`, the first is the task's score.
     """
 
     monitor = "loss"  # the score that says which checkpoint is best
     _score_names: tuple[str, ...] = ()  # where they are known in advance
+    _kind = ""  # how a merged model predicts for it
+    _metric_names: tuple[str, ...] = ()  # the built-in ones that fit; the first is the default
+    _metrics: Sequence[Metric] = ()  # those that were asked for
     run: Run
     data: Splits | None = None
     transforms: Sequence[Callable[[Any], Any]] = ()
@@ -50,6 +65,7 @@ class Task(Hook):
         transforms: Sequence[Transform] = (),
         preprocess: Sequence[Transform] = (),
         valid_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None,
+        metrics: Sequence[Annotated[Any, METRICS]] = (),
     ) -> None:
         is_block = isinstance(data, str) or (isinstance(data, dict) and "type" in data)
         self.data = Splits.of(build_block(DATASETS, data) if is_block else data)
@@ -57,6 +73,11 @@ class Task(Hook):
             self.data = self.data.with_holdout(valid_fraction)
         self.transforms = [build_block(TRANSFORMS, each) for each in transforms]
         self.preprocess = [build_block(TRANSFORMS, each) for each in preprocess]
+        if metrics:
+            listed = [metrics] if isinstance(metrics, str) or callable(metrics) else metrics
+            self._use_metrics([Metric.of(build_block(METRICS, each)) for each in listed])
+        elif self._metric_names and not self._score_names:
+            self._use_metrics([build_block(METRICS, name) for name in self._metric_names])
 
     def forward(self, model: torch.nn.Module, batch: Any) -> Any:
         """By default the model gets a tuple's first item, a dict's items, or else the batch."""
@@ -144,6 +165,26 @@ class Task(Hook):
             return sum(map(self.length, sample))
         return len(sample) if isinstance(sample, str | list) or np.ndim(sample) else 0
 
+    def _use_metrics(self, metrics: Sequence[Metric]) -> None:
+        if not self._metric_names:
+            raise InputError(f"{type(self).__name__} is scored by its own `metrics` method.")
+        for name in (metric.name for metric in metrics):
+            if name in METRICS.built_in and name not in self._metric_names:
+                raise InputError(
+                    f"The metric {name} does not fit this task. Use {listing(self._metric_names)}, "
+                    "or a function of your own."
+                )
+        self._metrics, self.monitor = metrics, metrics[0].name
+        self._score_names = ("loss", *self._score_names, *(metric.name for metric in metrics))
+
+    def _observe(self, output: Any, batch: Any, observing: Observing) -> Mapping[str, Any]:
+        """What the metrics read, with a row for each sample."""
+        return {}
+
+    def _probe_rows(self, model: torch.nn.Module, batch: Any) -> tuple[Any, Any]:
+        """The outputs and targets that a linear head is fitted to."""
+        raise InputError(f"No probe can be fitted for {type(self).__name__}. Use `head: trained`.")
+
     def _head(self, is_needed: bool) -> Head | None:
         """What the model's last layer must give. Unless it `is_needed`, only if that is known."""
         return None
@@ -160,7 +201,11 @@ class Task(Hook):
     def _loader(
         self, phase: Phase, settings: LoaderSettings, seed: int, device: torch.device
     ) -> Batches:
-        dataset = getattr(self.data, phase)
+        return self._loader_of(getattr(self.data, phase), phase, settings, seed, device)
+
+    def _loader_of(
+        self, dataset: Any, phase: Phase, settings: LoaderSettings, seed: int, device: torch.device
+    ) -> Batches:
         return Loader(
             dataset,
             settings,

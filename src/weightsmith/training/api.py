@@ -3,33 +3,36 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import os
 import re
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from weightsmith.config.components import check_block, described
 from weightsmith.config.composing import Source, compose
-from weightsmith.config.documents import Document
 from weightsmith.config.spec import validate
 from weightsmith.data.loader import Batches
 from weightsmith.data.randomness import Stream, derive
-from weightsmith.data.splits import Phase
+from weightsmith.data.splits import Phase, is_in_memory
 from weightsmith.errors import InputError, warn
+from weightsmith.evaluation.heads import prepare_head
+from weightsmith.models.devices import find_device, seeder
 from weightsmith.models.family import Family
+from weightsmith.models.heads import HeadMode
 from weightsmith.models.keys import build_family
 from weightsmith.profiling.spans import Profile, span
+from weightsmith.tasks.metrics import is_higher_better
 from weightsmith.tasks.task import Task
 from weightsmith.training import OPTIMIZERS, bad_samples
 from weightsmith.training.checkpoints.changes import check_changes
 from weightsmith.training.checkpoints.keeper import Keeper, machine
 from weightsmith.training.checkpoints.store import Store
 from weightsmith.training.checks import check_run
-from weightsmith.training.devices import find_device, seeder
 from weightsmith.training.folder import (
     CHECKPOINTS,
     METRICS,
@@ -49,8 +52,6 @@ from weightsmith.training.settings import Mode, TrainConfig
 from weightsmith.training.signals import Interruption
 from weightsmith.training.stepping import Stepper
 from weightsmith.training.stopping import EarlyStopping, Limits
-
-_LOWER_IS_BETTER = re.compile(r"loss|error|perplexity|(?<![a-z])(r?mse|mae|[wc]er|ppl)(?![a-z])")
 
 
 def train(
@@ -74,14 +75,22 @@ def train(
 
 
 def run_training(
-    source: Source | None, overrides: Sequence[str], keys: dict[str, Any], folder: Path, quiet: bool
+    source: Source | TrainConfig | None,
+    overrides: Sequence[str],
+    keys: dict[str, Any],
+    folder: Path,
+    quiet: bool,
 ) -> Run:
     profile, interruption = Profile(), Interruption()
     with ExitStack() as outer, profile.recording(), ExitStack() as resources:
         with span("set-up"):
-            document = compose({} if source is None else source, keys, overrides=overrides)
-            config = validate(TrainConfig, document)
-            _check_early(config, document, folder)
+            if isinstance(source, TrainConfig):
+                config, where = source, "device"
+            else:
+                document = compose({} if source is None else source, keys, overrides=overrides)
+                config, where = validate(TrainConfig, document), document.where("device")
+            _check_early(config, where)
+            check_folder(folder)
             family, loop, stored = _assemble(
                 config, folder, profile, interruption, resources, quiet
             )
@@ -121,27 +130,44 @@ def _tell_hooks(run: Run) -> None:
             warn(f"An `on_failure` hook failed too: {type(error).__name__}: {error}")
 
 
-def _check_early(config: TrainConfig, document: Document, folder: Path) -> None:
+def check_training(config: TrainConfig) -> None:
+    """Build every part of a run, and read any data that is in memory, but train nothing."""
+    _check_early(config, "device")
+    with ExitStack() as resources:
+        plain = config.model_copy(update={"head": HeadMode.TRAINED})
+        parts = _parts(plain, Path(), Profile(), resources)
+        for hook in parts.run._hooks:
+            if isinstance(hook, EarlyStopping):
+                hook.on_train_start(parts.run)
+        for phase, loader in parts.loaders.items():
+            # Preparing every image would take as long as an epoch.
+            is_quick = is_in_memory(getattr(parts.run.task.data, phase, None))
+            is_quick = is_quick and parts.family.inputs.processor is None
+            for _ in itertools.islice(loader.epoch(0), None if is_quick else 1):
+                pass
+
+
+def _check_early(config: TrainConfig, where: str) -> None:
     if os.environ.get("WORLD_SIZE", "1") != "1":
         raise InputError("This version trains in one process. Start it without torchrun.")
     try:
         find_device(config.device)
     except InputError as error:
-        raise InputError(f"{document.where('device')}: {error}") from error
+        raise InputError(f"{where}: {error}") from error
     if config.log.tensorboard:
         tensorboard_writer()
-    check_folder(folder)
 
 
-def _assemble(
-    config: TrainConfig,
-    folder: Path,
-    profile: Profile,
-    interruption: Interruption,
-    resources: ExitStack,
-    quiet: bool,
-) -> tuple[Family, Loop, Any]:
-    """Build every part, and only then touch the folder."""
+class _Parts(NamedTuple):
+    run: Run
+    family: Family
+    loaders: dict[Phase, Batches]
+    limits: Limits
+    updaters: list[Updater]
+    handlers: list[Any]
+
+
+def _parts(config: TrainConfig, folder: Path, profile: Profile, resources: ExitStack) -> _Parts:
     device = find_device(config.device)
     task, family = _task_and_family(config, device)
     scores_itself = type(task).evaluate is not Task.evaluate and task.data is None
@@ -166,6 +192,20 @@ def _assemble(
     )
     run._monitor = monitor
     check_run(run, config, updaters, hooks)
+    return _Parts(run, family, loaders, limits, updaters, handlers)
+
+
+def _assemble(
+    config: TrainConfig,
+    folder: Path,
+    profile: Profile,
+    interruption: Interruption,
+    resources: ExitStack,
+    quiet: bool,
+) -> tuple[Family, Loop, Any]:
+    """Build every part, and only then touch the folder."""
+    run, family, loaders, limits, updaters, handlers = _parts(config, folder, profile, resources)
+    task, device = run.task, run.device
     model = torch.compile(family.module) if config.compile else family.module
     stepper = Stepper(run, model, updaters, handlers, config.precision)
     header = {
@@ -174,9 +214,11 @@ def _assemble(
         "machine": machine(device),
     }
     store = Store(folder / CHECKPOINTS)
-    keeper = Keeper(run, stepper, store, config.checkpoint, header, family.adapter is not None)
+    shared = set(family.module.parameters()) - set(family.head_parameters())
+    reloaded = set() if family.adapter is None else shared
+    keeper = Keeper(run, stepper, store, config.checkpoint, header, reloaded)
 
-    resources.enter_context(locked(folder))
+    resources.enter_context(locked(folder, folder / CHECKPOINTS))
     if stored := store.latest():
         check_changes(folder, stored.header, keeper.header)
         keeper.restore(stored)
@@ -196,8 +238,9 @@ def _task_and_family(config: TrainConfig, device: torch.device) -> tuple[Task, F
     task = config.task.build()
     if not isinstance(task, Task):
         raise InputError(f"A task is a subclass of `ws.Task`, not a {type(task).__name__}.")
-    task._has(Phase.TRAIN)
     with config.task.blamed():
+        if not task._has(Phase.TRAIN):
+            raise InputError("The data has no training split. Add one, named train.")
         head = task._head(is_needed=not config.model.is_live and config.model.takes("head"))
     seed(derive(config.seed, Stream.SET_UP, 1))  # the same start, whatever the task drew
     family = build_family(config.model, head)
@@ -206,6 +249,7 @@ def _task_and_family(config: TrainConfig, device: torch.device) -> tuple[Task, F
         family.checkpoint_activations()
     with config.task.blamed():
         task._attach(family, device)
+        prepare_head(family, task, config.head, config.loaders, config.seed, device)
     return task, family
 
 
@@ -233,7 +277,8 @@ def _monitor(config: TrainConfig, task: Task) -> tuple[str, bool]:
         (config.evaluate.monitor or task.monitor).removeprefix("valid/"),
         config.evaluate.mode,
     )
-    return f"valid/{name}", mode is Mode.MAX if mode else not _LOWER_IS_BETTER.search(name.lower())
+    known = {metric.name: metric.higher_is_better for metric in task._metrics}
+    return f"valid/{name}", mode is Mode.MAX if mode else known.get(name, is_higher_better(name))
 
 
 def _layers(model: torch.nn.Module) -> str:

@@ -43,9 +43,10 @@ def _has_content(path: Path) -> bool:
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
+def locked(folder: Path, needed: Path) -> Iterator[None]:
+    """`needed` is a folder within it, which is made first."""
     with as_output_error(folder):
-        (folder / CHECKPOINTS).mkdir(parents=True, exist_ok=True)
+        needed.mkdir(parents=True, exist_ok=True)
         file = (folder / _LOCK).open("ab")
     with file:
         try:
@@ -54,7 +55,7 @@ def locked(folder: Path) -> Iterator[None]:
         except OSError as error:  # other errors are of file systems that have no locks
             if error.errno in (errno.EACCES, errno.EAGAIN):
                 raise InputError(
-                    f"Another run is training in {folder}. Wait for it, or choose another folder."
+                    f"Another run is working in {folder}. Wait for it, or choose another folder."
                 ) from error
         yield
 

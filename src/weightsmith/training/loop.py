@@ -8,6 +8,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from time import perf_counter
 
+import numpy as np
 import torch
 
 from weightsmith.data.fetching import Fetched
@@ -15,10 +16,11 @@ from weightsmith.data.loader import Batches
 from weightsmith.data.randomness import HeldGenerators, Stream, derive
 from weightsmith.data.splits import Phase
 from weightsmith.errors import InputError, NonFiniteError, suggestion
+from weightsmith.evaluation.observing import Observer
+from weightsmith.models.devices import seeder
 from weightsmith.profiling.spans import span
 from weightsmith.training import bad_samples
 from weightsmith.training.checkpoints.keeper import Keeper
-from weightsmith.training.devices import seeder
 from weightsmith.training.means import Means
 from weightsmith.training.metrics import MetricsFile
 from weightsmith.training.progress import Progress
@@ -226,7 +228,8 @@ class Loop:
     def _scores(self, phase: Phase) -> Mapping[str, float] | None:
         run, task = self.run, self.run.task
         if (scores := task.evaluate(self.stepper.model, phase)) is not None:
-            return scores
+            return {name: float(np.mean(value)) for name, value in scores.items()}
+        observer = Observer(task, task._metrics, run.model)
         for number, (started, fetched) in enumerate(self._steps(phase, 0, 0)):
             if self.interruption.number is not None:
                 return None
@@ -235,12 +238,13 @@ class Loop:
                 weight = self.stepper.forward(batch, task.weight(batch))
                 for name, value in task.metrics(run.output, run.batch).items():
                     run._means.add(name, value, weight)
+                observer.add(run.output, run.batch)
                 run.output = None
             self._count(started, fetched)
         run.timers[phase].end_epoch()
         if "loss" not in (means := run._means.take()):
             raise InputError(f"No sample of the {phase} data could be scored. Check that data.")
-        return task.summarize(means)
+        return task.summarize(means) | observer.scores()
 
     def _judge(self) -> None:
         run, state = self.run, self.run._state

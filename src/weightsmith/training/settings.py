@@ -12,6 +12,8 @@ from weightsmith.config.choices import Choice
 from weightsmith.config.components import Component
 from weightsmith.data.settings import Loaders
 from weightsmith.models import MODELS
+from weightsmith.models.devices import Precision
+from weightsmith.models.heads import HeadMode
 from weightsmith.tasks import TASKS
 from weightsmith.training import (
     ALLOCATION_POLICIES,
@@ -20,12 +22,6 @@ from weightsmith.training import (
     OPTIMIZERS,
     SCHEDULERS,
 )
-
-
-class Precision(Choice):
-    FP32 = auto()
-    BF16 = auto()
-    FP16 = auto()
 
 
 class Mode(Choice):
@@ -122,10 +118,16 @@ def _typed(value: Any) -> Any:
     return {"type": value} if isinstance(value, str) else value
 
 
-class TrainConfig(Block):
-    seed: int = Field(default=0, ge=0, lt=1 << 63)
-    model: Annotated[Component, MODELS]
-    task: Annotated[Component, TASKS]
+Seed = Annotated[int, Field(ge=0, lt=1 << 63)]
+
+
+class Training(Block):
+    """How to train, whatever the model and the task."""
+
+    seed: Seed = 0
+    head: HeadMode | None = Field(
+        default=None, description="By default zero-shot where the model can, and else trained."
+    )
     loaders: Loaders = Loaders()
     optimizer: Annotated[Component, OPTIMIZERS, BeforeValidator(_adamw_by_default)] | None = Field(
         default=None, description="By default AdamW."
@@ -157,3 +159,8 @@ class TrainConfig(Block):
             text = "Give `optimizer` or `optimizers`. To drop an inherited one, set it to null."
             raise fault(("optimizers",), text)
         return self
+
+
+class TrainConfig(Training):
+    model: Annotated[Component, MODELS]
+    task: Annotated[Component, TASKS]

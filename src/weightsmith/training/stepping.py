@@ -9,10 +9,9 @@ import torch
 
 from weightsmith.data.collation import to_device
 from weightsmith.errors import InputError
-from weightsmith.training.devices import autocaster
+from weightsmith.models.devices import Precision, autocaster
 from weightsmith.training.optimizers import Updater
 from weightsmith.training.run import Run
-from weightsmith.training.settings import Precision
 
 
 class Stepper:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from weightsmith.errors import InputError, Problems, counted, listing
@@ -22,7 +22,15 @@ if TYPE_CHECKING:
     import torch
 
 
-def fill_model(checkpoint: Checkpoint, model: torch.nn.Module, strict: bool) -> None:
+def fill_part(checkpoint: Checkpoint, part: torch.nn.Module, optional: Collection[str]) -> None:
+    """Fill all of a module but its `optional` names, from a checkpoint that may hold more."""
+    fill_model(checkpoint, part, strict=False, needed=part.state_dict().keys() - set(optional))
+
+
+def fill_model(
+    checkpoint: Checkpoint, model: torch.nn.Module, strict: bool, needed: Collection[str] = ()
+) -> None:
+    """`needed` names what must be filled even if it is not `strict`."""
     if not is_module(model):
         raise InputError(f"load_into needs an nn.Module, not a {type(model).__name__}.")
     model = unwrapped(model)
@@ -31,10 +39,19 @@ def fill_model(checkpoint: Checkpoint, model: torch.nn.Module, strict: bool) -> 
     renamed = match_names(checkpoint, targets)
     offered = {renamed.get(name, name): tensor for name, tensor in checkpoint.items()}
     offered = with_implied_head(offered, checkpoint.config, targets)
-    unmatched = offered.keys() - targets.keys() and targets.keys() - offered.keys()
+    unmatched = offered.keys() - targets.keys() and set(needed or targets) - offered.keys()
     if unmatched and hasattr(type(model), "config_class"):
         offered = _converted(checkpoint, model, strict) or offered
-    sources = _pair(offered, targets, strict, f"{checkpoint.name} and the {type(model).__name__}")
+    both = f"{checkpoint.name} and the {type(model).__name__}"
+    sources = _pair(offered, targets, strict, both)
+    covered = {targets[name] for name in sources}
+    if absent := sorted(
+        name for name in needed if name in targets and targets[name] not in covered
+    ):
+        raise InputError(
+            f"Of {both}, only the model has {counted(len(absent), 'tensor')}: {listing(absent)}. "
+            "Use models of one architecture."
+        )
 
     # A model that is also an input must keep its values until all of the result is known.
     read = set(map(_storage, ancestry(sources.values())))

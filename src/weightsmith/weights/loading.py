@@ -67,8 +67,11 @@ def _refuse_live_adapters(model: Any) -> None:
 class Loader:
     """Gives one object for one model, however it is spelt, so that it is read only once."""
 
-    def __init__(self, beside: Path | None = None) -> None:
-        self.named: dict[str, Checkpoint] = {}  # these win over paths
+    def __init__(
+        self, beside: Path | None = None, given: Mapping[str, Checkpoint] | None = None
+    ) -> None:
+        self.given = given or {}
+        self.named = dict(self.given)  # these win over paths
         self._beside = beside
         self._loaded: dict[Hashable, Checkpoint] = {}
         self._adapters: dict[Location, Adapter] = {}

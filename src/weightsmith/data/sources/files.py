@@ -20,12 +20,12 @@ def files(
     files named train, valid (or val, validation, dev, eval) and test. Or name each file."""
     paths = {} if path is None else _in_folder(path) if path.is_dir() else {Phase.TRAIN: path}
     paths |= {phase: file for phase, file in zip(Phase, (train, valid, test), strict=True) if file}
-    if Phase.TRAIN not in paths:
+    if not paths:
         found = f"{path} has no file such as train.jsonl or train.csv. " if path else ""
         raise InputError(f"{found}Name the training file with `path` or `train`.")
     tables = {str(phase): Table(existing(file)) for phase, file in paths.items()}
-    digests = (table.digest for phase, table in tables.items() if phase != Phase.TEST)
-    return Splits(**tables, digest="".join(sorted(digests)))
+    digests = (tables[phase].digest for phase in (Phase.TRAIN, Phase.VALID) if phase in tables)
+    return Splits(**tables, digest="".join(digests))
 
 
 def existing(path: Path) -> Path:

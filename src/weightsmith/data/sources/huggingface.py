@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 import datasets
@@ -31,6 +32,13 @@ class _Rows:
 class _Indexed(_Rows):
     def __len__(self) -> int:
         return len(self.dataset)
+
+    def stored(self, index: int) -> dict[str, Any]:
+        return dict(self._undecoded[index : index + 1].to_pylist()[0])
+
+    @cached_property
+    def _undecoded(self) -> Any:
+        return self.dataset.with_format("arrow")
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         return {key: self._named(key, value) for key, value in self.dataset[index].items()}
@@ -77,10 +85,10 @@ def huggingface(
             "its splits and your access to it."
         ) from error
     named = {str(phase): data for split, data in found.items() if (phase := phase_named(split))}
-    if Phase.TRAIN not in named:
+    if not named:
         raise InputError(f"{path} has the splits {listing(found)}. Set `splits: {{train: NAME}}`.")
     wrapped = {
         phase: _Indexed(data) if isinstance(data, datasets.Dataset) else _Streamed(data)
         for phase, data in named.items()
     }
-    return Splits(wrapped["train"], wrapped.get("valid"), wrapped.get("test"))
+    return Splits(wrapped.get("train"), wrapped.get("valid"), wrapped.get("test"))

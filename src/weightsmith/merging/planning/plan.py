@@ -36,15 +36,17 @@ def plan_merge(
     overrides: Mapping[str, Any] | None = None,
     strict: bool = False,
     dry_run: bool = False,
+    named: Mapping[str, Checkpoint] | None = None,
 ) -> Plan:
     """Check a recipe against its models, and raise all faults at once. Nothing is computed.
 
     `overrides` are top-level keys for every stage. A dry run reads only small samples of weights.
+    `named` gives models that the recipe may call by those names.
     """
     for document in documents:
         if isinstance(document.data, dict):
             document.data = _overridden(document.data, overrides or {})
-    loader = Loader(documents[0].folder)
+    loader = Loader(documents[0].folder, named)
     assumed: list[tuple[LazyTensor, LazyTensor]] = []
 
     def assume_equal(x: LazyTensor, y: LazyTensor) -> bool:
@@ -83,7 +85,7 @@ def _plan_stages(
     stages = in_order(read_stages(documents, findings), findings)
     written = worth_writing(stages)
     plans: list[StagePlan] = []
-    loader.named.clear()
+    loader.named = dict(loader.given)
     for stage in stages:
         cast = Cast(stage, loader, findings)
         # After a faulty stage, the later ones can only be checked for models that do not load.

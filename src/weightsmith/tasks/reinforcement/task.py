@@ -20,7 +20,8 @@ from weightsmith.data.randomness import Stream, derive, seed_host
 from weightsmith.data.settings import LoaderSettings
 from weightsmith.data.splits import Phase
 from weightsmith.errors import InputError
-from weightsmith.models.family import Family, Head
+from weightsmith.models.family import Family
+from weightsmith.models.heads import Head
 from weightsmith.tasks.reinforcement.environments import Array, Environments, Transitions, make
 from weightsmith.tasks.reinforcement.replay import Replay, as_input
 from weightsmith.tasks.task import Loss, Task

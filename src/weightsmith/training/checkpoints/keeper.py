@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -28,7 +29,7 @@ class Keeper:
         store: Store,
         settings: Saving,
         header: dict[str, Any],
-        has_adapter: bool,
+        reloaded: Collection[torch.nn.Parameter],
     ) -> None:
         self._run = run
         self._store = store
@@ -37,7 +38,7 @@ class Keeper:
         self._saved: State | None = None
         # The base under an adapter is loaded afresh each time, so only its checksum is stored.
         named = run.model.named_parameters(remove_duplicate=False)
-        self._base = {name: x for name, x in named if has_adapter and not x.requires_grad}
+        self._base = {name: x for name, x in named if x in reloaded and not x.requires_grad}
         self._versions = {name: x._version for name, x in self._base.items()}
         self.header = header
         if self._base:

@@ -27,6 +27,7 @@ CHAT_TEMPLATE_FILES = re.compile(r"chat_template\.(jinja|json)|additional_chat_t
 _OTHER_FILES = re.compile(
     r"(generation|(video_|audio_)?(pre)?processor|feature_extractor|open_clip|sentence_\w+)"
     r"_config\.json|config_sentence_transformers\.json|modules\.json"
+    r"|predictor\.json|heads/[^/]+\.safetensors"
 )
 _LFS_POINTER = b"version https://git-lfs"
 

@@ -28,7 +28,15 @@ from weightsmith.weights.tensor import LazyTensor
 WEIGHTS = "model.safetensors"
 MODEL_CARD = "README.md"
 RECIPE = "recipe.yml"
-_ALSO_OF_A_MODEL = {CONFIG, MODEL_CARD, RECIPE, "mergekit_config.yml", "adapter_config.json"}
+HEAD_FILE = "head.safetensors"
+_ALSO_OF_A_MODEL = {
+    CONFIG,
+    MODEL_CARD,
+    RECIPE,
+    HEAD_FILE,
+    "mergekit_config.yml",
+    "adapter_config.json",
+}
 
 
 @dataclass(frozen=True)

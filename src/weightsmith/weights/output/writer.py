@@ -47,7 +47,7 @@ def write_checkpoint(
         ) as folder,
         _flushing(sync) as written_to,
     ):
-        for file in _input_files(checkpoint):
+        for file in input_files(checkpoint):
             file.path()  # downloads, which have their own progress bars
         for name, source in layout.files.items():
             _copy(source, folder / name)
@@ -84,14 +84,14 @@ def check_output(checkpoint: Checkpoint, out: Path, overwrite: bool) -> None:
     check_destination(out, inputs=inputs, overwrite=overwrite, foreign_entries=foreign_entries)
 
 
-def _input_files(checkpoint: Checkpoint) -> list[File]:
+def input_files(checkpoint: Checkpoint) -> list[File]:
     files = [getattr(tensor, "file", None) for tensor in ancestry(checkpoint.values())]
     files += checkpoint.files.values()
     return [file for file in dict.fromkeys(files) if isinstance(file, File)]
 
 
 def _input_paths(checkpoint: Checkpoint) -> list[Path]:
-    local = [file.path() for file in _input_files(checkpoint) if isinstance(file, LocalFile)]
+    local = [file.path() for file in input_files(checkpoint) if isinstance(file, LocalFile)]
     return [*checkpoint.inputs, *local]
 
 

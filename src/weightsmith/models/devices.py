@@ -5,13 +5,20 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from enum import auto
 from typing import Any
 
 import torch
 
+from weightsmith.config.choices import Choice
 from weightsmith.data.randomness import seed_host
 from weightsmith.errors import InputError
-from weightsmith.training.settings import Precision
+
+
+class Precision(Choice):
+    FP32 = auto()
+    BF16 = auto()
+    FP16 = auto()
 
 
 def find_device(name: str) -> torch.device:

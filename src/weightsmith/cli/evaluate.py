@@ -1,0 +1,48 @@
+"""Score models on an experiment's tasks, beside its base and experts."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+
+from weightsmith.cli import options as shared
+from weightsmith.cli.terminal import show
+from weightsmith.errors import InputError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s EXPERIMENT MODEL... [options] [key=value ...]"
+    parser.add_argument("experiment", metavar="EXPERIMENT", help="a YAML file")
+    parser.add_argument(
+        "overrides",
+        nargs="+",
+        metavar="MODEL",
+        help="a folder, a Hub id, or a recipe, which is merged in memory; or a key=value",
+    )
+    parser.add_argument(
+        "--run",
+        dest="folder",
+        type=Path,
+        metavar="DIR",
+        help="where the experiment trained its experts (default: any that a MODEL lies in)",
+    )
+    parser.add_argument("--json", action="store_true", help="print the results as JSON")
+    parser.add_argument("--quiet", "-q", action="store_true", help="show no notes")
+    shared.add_plugins(parser)
+
+
+def run(options: argparse.Namespace) -> None:
+    overrides = [x for x in options.overrides if "=" in x and not os.path.exists(x)]
+    if not (models := [x for x in options.overrides if x not in overrides]):
+        raise InputError(f"There is no model {overrides[0]}. Name one at least.")
+    with shared.importing_torch():
+        from weightsmith.experiments.api import evaluate
+        from weightsmith.reports.files import as_json
+        from weightsmith.reports.ranking import ranking
+
+    with redirect_stdout(sys.stderr):  # a task's own code may print
+        results = evaluate(options.experiment, models, *overrides, run=options.folder)
+    show(as_json(results).splitlines() if options.json else ranking(results))

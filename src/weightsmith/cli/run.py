@@ -1,0 +1,45 @@
+"""Train experts, merge them in each way, score all, and write a report."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+from weightsmith.cli import options as shared
+from weightsmith.cli.terminal import show
+from weightsmith.errors import WeightsmithError, counted, listing
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s EXPERIMENT --out DIR [options] [key=value ...]"
+    parser.add_argument("experiment", metavar="EXPERIMENT", help="a YAML file")
+    parser.add_argument(
+        "overrides", nargs="*", metavar="key=value", help="changes to it, such as seed=1"
+    )
+    parser.add_argument(
+        "--out",
+        required=True,
+        type=Path,
+        metavar="DIR",
+        help="the experiment's folder; stages that are done there are not run again",
+    )
+    parser.add_argument("--quiet", "-q", action="store_true", help="show no progress and no notes")
+    shared.add_plugins(parser)
+
+
+def run(options: argparse.Namespace) -> None:
+    run_and_show(options.experiment, options.overrides, options.out.expanduser(), options.quiet)
+
+
+def run_and_show(experiment: str | Path, overrides: Sequence[str], out: Path, quiet: bool) -> None:
+    with shared.importing_torch():
+        from weightsmith.experiments.api import run_experiment
+        from weightsmith.reports.ranking import ranking
+
+    results = run_experiment(experiment, overrides, {}, out, quiet)
+    best = results.best and results[results.best].recipe
+    model = [f"The model {results.best} is in {(out / best).parent}."] if best else []
+    show([*ranking(results), "", *model, f"The report is {out / 'report.html'}."])
+    if failed := list(results.failures):
+        raise WeightsmithError(f"{counted(len(failed), 'merge')} failed: {listing(failed)}.")

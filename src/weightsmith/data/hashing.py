@@ -1,0 +1,38 @@
+"""Hashing samples by their content."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from weightsmith.weights.live import raw_bytes
+
+
+def add_to(digest: Any, value: Any) -> None:
+    """Objects of no known kind add nothing."""
+    if isinstance(value, str | float | int | np.generic | None):
+        digest.update(f"{value.item() if isinstance(value, np.generic) else value!a},".encode())
+    elif isinstance(value, torch.Tensor):
+        digest.update(raw_bytes(value.to_dense()))
+    elif isinstance(value, bytes):
+        digest.update(value)
+    elif isinstance(value, np.ndarray) and value.dtype.kind == "O":
+        add_to(digest, value.tolist())
+    elif hasattr(value, "tobytes"):  # an array or an image
+        digest.update(value.tobytes())
+    elif isinstance(value, Mapping | list | tuple):
+        for part in value.items() if isinstance(value, Mapping) else value:
+            add_to(digest, part)
+        digest.update(b";")
+    elif dataclasses.is_dataclass(value):
+        add_to(digest, [getattr(value, field.name) for field in dataclasses.fields(value)])
+
+
+def hash_of(value: Any) -> bytes:
+    add_to(digest := hashlib.blake2b(digest_size=16), value)
+    return digest.digest()

@@ -1,0 +1,1 @@
+"""Scoring models on named tasks, and telling a win from noise."""

@@ -1,0 +1,87 @@
+"""A split, made ready once for all the models that are scored on it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+import torch
+
+from weightsmith.config.components import checked
+from weightsmith.data import COLLATORS
+from weightsmith.data.collation import bytes_in, to_device
+from weightsmith.data.settings import LoaderSettings
+from weightsmith.data.splits import Phase
+from weightsmith.errors import InputError
+from weightsmith.tasks.task import Task
+from weightsmith.weights.dtypes import Array
+
+MOST_KEPT_BYTES = 256_000_000  # for each task; larger splits are read again for each model
+BATCH_TOKENS = 2048
+
+
+class Prepared:
+    """Texts are sorted by length, and fill batches of about equal size. Nothing is augmented."""
+
+    def __init__(
+        self, task: Task, dataset: Any, settings: LoaderSettings, seed: int, device: torch.device
+    ) -> None:
+        self._task, self._dataset, self._seed, self._device = task, dataset, seed, device
+        plain = {"shuffle": False, "group_by_length": False, "sampler": None, "batch_sampler": None}
+        self._settings = settings.model_copy(update=plain)
+        self._kept: list[Any] | None = None
+        self.order: Array | None = None  # the place in the split of each sample as it comes
+
+    def __iter__(self) -> Iterator[Any]:
+        is_text = self._task.inputs.tokenizer is not None and not self._settings.collate
+        if self._kept is None and is_text:
+            self._kept = self._by_length()
+        for batch in self._keeping() if self._kept is None else self._kept:
+            yield to_device(batch, self._device)  # in new containers, so the kept ones stay
+
+    def _read(self, settings: LoaderSettings) -> Iterator[Any]:
+        loader = self._task._loader_of(
+            self._dataset, Phase.TEST, settings, self._seed, self._device
+        )
+        with closing(loader):
+            for fetched in loader.epoch(0):
+                yield from fetched.batches
+
+    def _keeping(self) -> Iterator[Any]:
+        kept: list[Any] = []
+        size = 0
+        for batch in self._read(self._settings):
+            size += bytes_in(batch)
+            kept = [*kept, batch] if size <= MOST_KEPT_BYTES else []
+            yield batch
+        self._kept = kept or None
+
+    def _by_length(self) -> list[Any]:
+        unjoined = {"collate": checked(COLLATORS, _listed), "pin_memory": False, "num_workers": 0}
+        chunks = self._read(self._settings.model_copy(update=unjoined))
+        if not (samples := [sample for chunk in chunks for sample in chunk]):
+            raise InputError("No sample could be loaded. Check that data.")
+        lengths = np.array([max(1, _tokens(sample)) for sample in samples])
+        self.order = order = np.argsort(-lengths, kind="stable")
+        # A micro-batch size says what fits in memory.
+        most, batches, start = self._settings.pass_size or len(order), [], 0
+        while start < len(order):
+            stop = start + min(most, max(1, BATCH_TOKENS // lengths[order[start]]))
+            batches.append(self._task.collate([samples[n] for n in order[start:stop]]))
+            start = stop
+        return batches
+
+
+def _listed(samples: Any) -> list[Any]:
+    return list(samples)
+
+
+def _tokens(sample: Any) -> int:
+    if isinstance(sample, tuple):
+        return _tokens(sample[0])
+    parts: list[Any] = (
+        [sample.get(key) for key in ("input_ids", "labels")] if isinstance(sample, Mapping) else []
+    )
+    return max((len(part) for part in parts if np.ndim(part)), default=BATCH_TOKENS // 32)

@@ -1,0 +1,173 @@
+"""From each model's observations to a ranking, with paired bootstrap intervals."""
+
+from __future__ import annotations
+
+import datetime
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from importlib import metadata
+from platform import python_version
+from typing import Any
+
+import numpy as np
+
+from weightsmith._version import VERSION
+from weightsmith.errors import listing
+from weightsmith.evaluation.observing import Scorecard, is_fraction
+from weightsmith.reports.results import BASE, EXPERTS, Difference, Flag, Interval, Row, TaskFacts
+from weightsmith.tasks.metrics import Observations
+from weightsmith.weights.dtypes import Array
+
+_LIBRARIES = "torch", "transformers", "peft", "numpy", "scikit-learn", "timm", "open_clip_torch"
+
+
+@dataclass(frozen=True)
+class Scored:
+    """One model on one task."""
+
+    metrics: dict[str, float]  # the first counts
+    samples: int | None
+    draws: Array  # the score, and then the score on each resample, or NaNs if there are none
+
+
+def scored(card: Scorecard, observed: Observations, resamples: int, seed: int) -> Scored:
+    metrics = card.scores(observed)
+    name = next(iter(metrics))
+    draws = np.full(1 + resamples, np.nan)
+    draws[0], samples = metrics[name], card.samples(observed, name)
+    if samples and samples > 1:
+        # The same rows for every model, and for tasks on the same images, as NYUv2's are.
+        random = np.random.RandomState([seed % 2**32, samples])
+        for number in range(1, len(draws)):
+            draws[number] = card.score(observed, name, random.randint(samples, size=samples))
+    return Scored(metrics, samples, draws)
+
+
+class Comparison:
+    """Every figure is an array of draws, so a difference pairs the same resamples."""
+
+    def __init__(
+        self,
+        rows: Mapping[str, Mapping[str, Scored]],
+        cards: Mapping[str, Scorecard],
+        with_experts: set[str],
+    ) -> None:
+        self._rows = rows
+        self._with_experts = with_experts
+        self.tasks = {task: self._facts(task, card) for task, card in cards.items()}
+        facts = self.tasks.values()
+        self.relative_to = EXPERTS if EXPERTS in rows else BASE
+        self.has_mean = len({x.higher_is_better for x in facts}) == 1 and (
+            all(x.is_fraction for x in facts) or len({x.metric for x in facts}) == 1
+        )
+        sign = 1 if not self.has_mean or all(x.higher_is_better for x in facts) else -1
+        others = [name for name in rows if name not in (BASE, EXPERTS)]
+        self.ranked = sorted(others, key=lambda name: -sign * np.nan_to_num(self._overall(name)[0]))
+
+    def rows(self) -> list[Row]:
+        return [self._row(name) for name in (BASE, EXPERTS, *self.ranked) if name in self._rows]
+
+    def flags(self) -> Iterator[Flag]:
+        for task in (task for task in self.tasks if task in self._with_experts):
+            gain, is_noise, text = self._against_base(EXPERTS, task)
+            if gain <= 0 or is_noise:
+                verdict = "does not beat the base" + ("" if gain <= 0 else " by more than noise")
+                text = f"The expert for {task} {verdict} ({text})."
+                yield Flag(kind="weak_expert", task=task, row=EXPERTS, text=text)
+        for name in self.ranked:
+            found = {task: self._against_base(name, task) for task in self.tasks}
+            below = [
+                f"{task} ({text}{', within noise' * is_noise})"
+                for task, (gain, is_noise, text) in found.items()
+                if gain < 0
+            ]
+            if below:
+                text = f"{name} is worse than the base on {listing(below, 8)}."
+                yield Flag(kind="below_base", row=name, text=text)
+
+    def _facts(self, task: str, card: Scorecard) -> TaskFacts:
+        base = self._rows[BASE][task]
+        metric, values = next(iter(base.metrics)), [x[task].draws[0] for x in self._rows.values()]
+        return TaskFacts(
+            metric=metric,
+            higher_is_better=card.higher_is_better(metric),
+            is_fraction=is_fraction(metric, values),
+            samples=base.samples,
+        )
+
+    def _relatives(self, name: str) -> dict[str, Array]:
+        """Tasks on which a ratio means nothing, as where the reference scores 0, are left out."""
+        found = {}
+        for task, facts in self.tasks.items():
+            ours, theirs = (self._rows[row][task].draws for row in (name, self.relative_to))
+            top, bottom = (ours, theirs) if facts.higher_is_better else (theirs, ours)
+            divisors = [self.relative_to] if facts.higher_is_better else self._rows
+            if all(self._rows[row][task].draws[0] > 0 for row in divisors):
+                found[task] = top / np.where(bottom > 0, bottom, np.nan)
+        return found
+
+    def _overall(self, name: str) -> Array:
+        draws = [x.draws for x in self._rows[name].values()]
+        parts = draws if self.has_mean else list(self._relatives(name).values())
+        return np.asarray(np.mean(parts, 0)) if parts else draws[0] * np.nan
+
+    def _row(self, name: str) -> Row:
+        own, overall, relatives = self._rows[name], self._overall(name), self._relatives(name)
+        references = {BASE: BASE, EXPERTS: EXPERTS, "best": next(iter(self.ranked), "")}
+        intervals = {task: _interval(own[task].draws) for task in self.tasks}
+        return Row(
+            name=name,
+            scores={task: own[task].draws[0] for task in self.tasks},
+            mean=overall[0] if self.has_mean else None,
+            relative=np.mean([x[0] for x in relatives.values()]) if relatives else None,
+            interval=_interval(overall),
+            intervals={task: interval for task, interval in intervals.items() if interval},
+            relative_scores={task: draws[0] for task, draws in relatives.items()},
+            metrics={
+                task: {k: v if np.isfinite(v) else None for k, v in own[task].metrics.items()}
+                for task in self.tasks
+            },
+            against={
+                key: _difference(overall, self._overall(other))
+                for key, other in references.items()
+                if other in self._rows and other != name and np.isfinite(overall[0])
+            },
+            against_base={
+                task: _difference(own[task].draws, self._rows[BASE][task].draws)
+                for task in (self.tasks if name != BASE else ())
+            },
+        )
+
+    def _against_base(self, name: str, task: str) -> tuple[float, bool, str]:
+        """The gain, whether it is within noise, and the two scores in words."""
+        facts = self.tasks[task]
+        ours, base = (self._rows[row][task].draws for row in (name, BASE))
+        difference = _difference(ours, base)
+        shown = (f"{100 * x[0]:.1f}" if facts.is_fraction else f"{x[0]:.4g}" for x in (ours, base))
+        gain = difference.value * (1 if facts.higher_is_better else -1)
+        is_noise = difference.interval is not None and not difference.is_clear
+        return gain, is_noise, " against ".join(shown)
+
+
+def _interval(draws: Array) -> Interval | None:
+    """The middle 95% of the resamples."""
+    defined = draws[1:][np.isfinite(draws[1:])]
+    if len(defined) < max(1, 0.95 * (len(draws) - 1)):
+        return None
+    low, high = np.quantile(defined, [0.025, 0.975])
+    return float(low), float(high)
+
+
+def _difference(ours: Array, theirs: Array) -> Difference:
+    return Difference(value=ours[0] - theirs[0], interval=_interval(ours - theirs))
+
+
+def provenance() -> dict[str, Any]:
+    installed = {}
+    for library in (*_LIBRARIES, "lm_eval"):
+        for found in metadata.distributions(name=library):
+            installed[library] = found.version
+    return {
+        "created": datetime.datetime.now(datetime.UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
+        "versions": {"weightsmith": VERSION, "python": python_version(), **installed},
+    }

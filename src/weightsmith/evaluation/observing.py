@@ -1,0 +1,164 @@
+"""What is noted of each sample while a model runs, and the scores that follow from it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from weightsmith.config.choices import unknown
+from weightsmith.config.components import build_block
+from weightsmith.data.collation import batch_size_of
+from weightsmith.errors import InputError, NonFiniteError
+from weightsmith.tasks import METRICS
+from weightsmith.tasks.metrics import Metric, Observations, is_higher_better
+from weightsmith.tasks.task import Observing, Task
+from weightsmith.weights.dtypes import Array
+
+# A task's own scores are kept as sums and weights, under one of these prefixes.
+_BY_SAMPLE, _WHOLE = "sample:", "whole:"
+_FRACTIONS = "accuracy", "acc", "f1", "matthews", "pearson", "spearman", "match", "miou"
+_SHOWN_TOO = {"accuracy": ("f1", "matthews"), "mae": ("mse", "pearson", "spearman")}
+
+
+class Observer:
+    """Gathers what some metrics read, batch by batch."""
+
+    def __init__(
+        self,
+        task: Task,
+        metrics: Sequence[Metric],
+        model: torch.nn.Module,
+        labels: Sequence[str] | None = None,
+    ) -> None:
+        self._task, self._metrics = task, metrics
+        wanted = {name for metric in metrics for name in metric.reads}
+        self._observing = Observing(model, wanted, labels)
+        self._parts: dict[str, list[Array]] = defaultdict(list)
+
+    def add(self, output: Any, batch: Any) -> None:
+        if self._metrics:
+            observed = self._task._observe(output, batch, self._observing)
+            for name in self._observing.wanted:
+                self._parts[name].append(_array(observed[name]))
+
+    def add_own(self, output: Any, batch: Any) -> None:
+        """The task's `loss` and `metrics`, each as a mean or for each sample or token."""
+        task, size = self._task, batch_size_of(batch)
+        loss = task.loss(output, batch) if task.monitor == "loss" else {}
+        parts = loss if isinstance(loss, Mapping) else {"loss": loss}
+        if parts and "loss" not in parts:
+            parts = {"loss": sum(torch.as_tensor(x).mean() for x in parts.values())}
+        own = {"loss": parts["loss"]} if parts else {}
+        for name, value in (own | dict(task.metrics(output, batch))).items():
+            values = _array(value).astype(float)
+            if values.ndim and len(values) == size:
+                self._parts[_BY_SAMPLE + name].append(_sums(values))
+            else:
+                weight = values.size if values.ndim else task.weight(batch)
+                self._parts[_WHOLE + name].append(np.array([[values.mean() * weight, weight]]))
+
+    def observations(self, order: Array | None = None) -> Observations:
+        """`order` says which sample each row was, where they came sorted."""
+        whole = {name: np.concatenate(parts) for name, parts in self._parts.items()}
+        places = slice(None) if order is None else np.argsort(order)
+        return {name: x if name.startswith(_WHOLE) else x[places] for name, x in whole.items()}
+
+    def scores(self) -> dict[str, float]:
+        observed = self.observations()
+        return {metric.name: metric(observed) for metric in self._metrics}
+
+
+def observations_of(scores: Mapping[str, Any]) -> Observations:
+    """From what a task's own `evaluate` gave: a number, or one for each sample."""
+    observed = {}
+    for name, value in scores.items():
+        try:
+            values = _array(value).astype(float)
+        except (TypeError, ValueError):
+            values = np.zeros(0)
+        if not values.size or value is None:
+            raise InputError(f"A score is a number or a list of them, but {name} is {value!r:.40}.")
+        observed[(_BY_SAMPLE if values.ndim else _WHOLE) + name] = _sums(np.atleast_1d(values))
+    return observed
+
+
+class Scorecard:
+    """How a task's observations become scores, of which one counts."""
+
+    def __init__(self, task: Task) -> None:
+        self._task = task
+        self.has_own = not task._metric_names or _is_users(type(task).metrics)
+        self.metrics = list(task._metrics)
+        if task._metric_names and not self.metrics:
+            first = task._metric_names[0]
+            self.metrics = [build_block(METRICS, x) for x in (first, *_SHOWN_TOO.get(first, ()))]
+        is_own = self.has_own and (task.monitor != "loss" or not self.metrics)
+        self.name = task.monitor if is_own else self.metrics[0].name
+
+    def higher_is_better(self, name: str) -> bool:
+        known = {metric.name: metric.higher_is_better for metric in self.metrics}
+        return known.get(name, is_higher_better(name))
+
+    def scores(self, observed: Observations) -> dict[str, float]:
+        """The one that counts comes first."""
+        scores = self._own(observed) | {metric.name: metric(observed) for metric in self.metrics}
+        # A task that scores itself need not name its score.
+        name = next(iter(scores), "") if self.name in ("", "loss") else self.name
+        if (name := self.name if self.name in scores else name) not in scores:
+            raise unknown("score", name, scores)
+        if not np.isfinite(scores[name]):
+            raise NonFiniteError(f"The {name} is {scores[name]}, so the model cannot be ranked.")
+        return {name: scores[name]} | scores
+
+    def samples(self, observed: Observations, name: str) -> int | None:
+        """How many rows a score can be resampled from."""
+        sizes = {len(observed[key]) for key in self._needs(observed, name)}
+        is_by_sample = not any(key.startswith(_WHOLE) for key in self._needs(observed, name))
+        return sizes.pop() if is_by_sample and len(sizes) == 1 else None
+
+    def score(self, observed: Observations, name: str, rows: Array) -> float:
+        drawn = {key: observed[key][rows] for key in self._needs(observed, name)}
+        metric = next((metric for metric in self.metrics if metric.name == name), None)
+        return metric(drawn) if metric else self._own(drawn)[name]
+
+    def _needs(self, observed: Observations, name: str) -> Sequence[str]:
+        for metric in self.metrics:
+            if metric.name == name:
+                return metric.reads
+        own = [key for key in observed if key.startswith((_BY_SAMPLE, _WHOLE))]
+        is_derived = _is_users(type(self._task).summarize)
+        return own if is_derived else [key for key in own if key.partition(":")[2] == name]
+
+    def _own(self, observed: Observations) -> dict[str, float]:
+        sums: dict[str, Array] = {}
+        for key, values in observed.items():
+            if key.startswith((_BY_SAMPLE, _WHOLE)):
+                name = key.partition(":")[2]
+                sums[name] = sums.get(name, 0) + values.sum(0)
+        means = {name: float(total / weight) for name, (total, weight) in sums.items()}
+        return self._task.summarize(means) if _is_users(type(self._task).summarize) else means
+
+
+def is_fraction(name: str, values: Sequence[float]) -> bool:
+    words = name.lower().replace(",", "_").split("_")
+    return any(word in _FRACTIONS for word in words) and all(abs(x) <= 1 for x in values)
+
+
+def _is_users(method: Any) -> bool:
+    return not method.__module__.startswith("weightsmith.")
+
+
+def _array(values: Any) -> Array:
+    if isinstance(values, torch.Tensor):
+        values = values.detach().cpu()
+        values = values.float() if values.dtype in (torch.bfloat16, torch.float16) else values
+    return np.asarray(values)
+
+
+def _sums(values: Array) -> Array:
+    rows = values.reshape(len(values), -1)
+    return np.stack([rows.sum(1), np.full(len(rows), rows.shape[1])], 1)

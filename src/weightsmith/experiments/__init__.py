@@ -1,0 +1,1 @@
+"""Train, merge, score and report, as cached stages."""

@@ -1,0 +1,112 @@
+"""The keys of an experiment file."""
+
+from __future__ import annotations
+
+import unicodedata
+from collections.abc import Iterable
+from typing import Annotated, Any, NamedTuple, Self
+
+from pydantic import Field, PlainValidator, ValidationError, model_validator
+
+from weightsmith.config.blocks import Block, fault
+from weightsmith.config.components import Component, check_block, moved
+from weightsmith.config.composing import overlaid
+from weightsmith.evaluation.settings import Scoring
+from weightsmith.reports.results import BASE, EXPERTS
+from weightsmith.tasks import TASKS
+from weightsmith.text import file_name
+from weightsmith.training.settings import Seed, Training
+
+LONGEST_NAME = 120  # in bytes, as the name of a file
+
+
+class TaskEntry(NamedTuple):
+    """A task's block, with the two keys that an experiment adds to it."""
+
+    task: Component
+    expert: Any = None
+    train: Any = None
+
+
+def _task_entry(value: Any) -> TaskEntry:
+    if not isinstance(value, dict):
+        return TaskEntry(check_block(TASKS, value))
+    block = dict(value)
+    expert, train = block.pop("expert", None), block.pop("train", None)
+    if expert is not None and train is not None:
+        raise fault(
+            ("train",), "A task that has an `expert` is not trained. Remove one of the two."
+        )
+    is_live = block.keys() == {"task"}  # from Python: {"task": object, "expert": ...}
+    return TaskEntry(check_block(TASKS, block["task"] if is_live else block), expert, train)
+
+
+Entry = Annotated[Any, PlainValidator(_task_entry)]
+
+
+class Experiment(Block):
+    name: str | None = Field(default=None, description="The report's title. By default the file's.")
+    seed: Seed = 0
+    base: Any = Field(default=None, description="By default what `model` builds.")
+    model: dict[str, Any] | str | None = Field(
+        default=None, description="A model's block, without its path."
+    )
+    pretrain: Entry = Field(default=None, description="A task that the base is trained on first.")
+    tasks: dict[str, Entry] = Field(min_length=1)
+    experts: dict[str, Any] = Field(
+        default_factory=dict, description="By name. One that has a task's name is its expert."
+    )
+    train: dict[str, Any] = Field(default_factory=dict, description="A training config's keys.")
+    merges: dict[str, dict[str, Any] | str | None] = Field(
+        default_factory=dict, description="Each has a recipe's keys; null drops an inherited one."
+    )
+    evaluate: Scoring = Scoring()
+    variables: dict[str, Any] = Field(default_factory=dict, description="Values to refer to.")
+
+    def training(self, entry: TaskEntry) -> Training:
+        return Training.model_validate(
+            {"seed": self.seed, **overlaid(self.train, entry.train or {})}
+        )
+
+    def given_experts(self) -> dict[str, Any]:
+        own = {name: x.expert for name, x in self.tasks.items() if x.expert is not None}
+        return own | {name: x for name, x in self.experts.items() if x is not None}
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> Self:
+        if self.base is None and self.model is None:
+            raise fault(
+                (), "The key `base` is missing. Name the model that the experts start from."
+            )
+        _check_names("tasks", self.tasks)
+        _check_names("merges", self.merges)
+        _check_names("experts", {**self.tasks, **self.experts})
+        for name, entry in self.tasks.items():
+            if entry.expert is not None and self.experts.get(name) is not None:
+                raise fault(("experts", name), "That task names its `expert` too. Keep one.")
+        if self.pretrain and self.pretrain.expert is not None:
+            raise fault(("pretrain", "expert"), "Name that model as `base` instead.")
+        places: dict[tuple[str, ...], Any] = {(): TaskEntry(None)}  # type: ignore[arg-type]
+        places |= {("tasks", name): entry for name, entry in self.tasks.items() if entry.train}
+        places |= {("pretrain",): self.pretrain} if self.pretrain else {}
+        for keys, entry in places.items():
+            if not isinstance(entry.train or {}, dict):
+                raise fault((*keys, "train"), "`train` should be a mapping of keys to values.")
+            try:
+                self.training(entry)
+            except ValidationError as error:
+                raise moved(error, (*keys, "train")) from None
+        return self
+
+
+def _check_names(key: str, names: Iterable[str]) -> None:
+    """Each becomes a folder, also where letter case makes no difference."""
+    seen = {BASE: BASE, EXPERTS: EXPERTS}
+    for name in names:
+        if not name.strip() or len(file_name(name).encode(errors="replace")) > LONGEST_NAME:
+            raise fault((key, name), f"A name has 1 to {LONGEST_NAME} bytes. Choose another.")
+        if any(unicodedata.category(character) == "Cs" for character in name):
+            raise fault((key, name), "This name is not valid Unicode. Choose another.")
+        if (folded := unicodedata.normalize("NFC", name).casefold()) in seen:
+            raise fault((key, name), f"The name {seen[folded]!r} is taken. Choose another.")
+        seen[folded] = name

@@ -1,0 +1,173 @@
+"""An experiment's folder, and what its stages have left there, by their keys."""
+
+from __future__ import annotations
+
+import io
+import json
+import os
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from weightsmith.errors import InputError, listing
+from weightsmith.experiments.keys import key_of
+from weightsmith.reports.results import RESULTS_FILE, StageTime
+from weightsmith.tasks.metrics import Observations
+from weightsmith.text import file_name, harmless
+from weightsmith.training.folder import locked
+from weightsmith.weights.checkpoint import Checkpoint
+from weightsmith.weights.digests import digest_of
+from weightsmith.weights.loading import load
+from weightsmith.weights.output.destination import as_output_error
+from weightsmith.weights.output.writer import input_files
+
+FORMAT = 1  # of the cache. It is part of every key, so a new one only costs the work again.
+CACHE = ".cache-of-weightsmith"
+_OURS = "base", "experts", "inputs", "merges", RESULTS_FILE, "results.csv", "report.html"
+
+
+class Store:
+    """Nothing is written before it is `opened`."""
+
+    def __init__(self, folder: Path, quiet: bool) -> None:
+        self.folder = folder
+        self.cache = folder / CACHE
+        self.stages: list[StageTime] = []
+        self._quiet = quiet
+        self._digests: dict[Checkpoint, str] = {}
+        self._unsaved: dict[str, Any] | None = {}
+        nearest = next(x for x in (folder, *folder.absolute().parents) if os.path.lexists(x))
+        if not nearest.is_dir():
+            raise InputError(f"{nearest} is not a folder. Move it away, or choose another output.")
+        taken = [name for name in _OURS if os.path.lexists(folder / name)]
+        if taken and not self.cache.is_dir():
+            raise InputError(
+                f"{folder} holds {listing(taken)}, but no {CACHE}, so that may not be an "
+                "experiment's. Move it away, or choose a new folder."
+            )
+
+    @contextmanager
+    def opened(self) -> Iterator[None]:
+        with locked(self.folder, self.cache):
+            unsaved, self._unsaved = self._unsaved, None
+            for key, record in (unsaved or {}).items():
+                self.remember(key, record)
+            yield
+
+    def place(self, kind: str, name: str) -> Path:
+        return self.folder / kind / file_name(name)
+
+    def say(self, line: str) -> None:
+        if not self._quiet:
+            with suppress(OSError):
+                print(harmless(line), file=sys.stderr, flush=True)
+
+    def key(self, *parts: Any) -> str:
+        return key_of(FORMAT, *parts)
+
+    def record(self, key: str) -> Any:
+        with suppress(OSError, ValueError):
+            return json.loads((self.cache / f"{key}.json").read_bytes())
+        return None
+
+    def remember(self, key: str, record: Any) -> None:
+        if self._unsaved is None:
+            self._write(f"{key}.json", json.dumps(record).encode())
+        else:
+            self._unsaved[key] = record
+
+    def digest(self, checkpoint: Checkpoint) -> str:
+        """Files that nothing has touched since they were hashed are not read again."""
+        if checkpoint not in self._digests:
+            stamps = [file.path().stat() for file in input_files(checkpoint)]
+            facts = [(x.st_ino, x.st_size, x.st_mtime_ns, x.st_ctime_ns) for x in stamps]
+            key = self.key("digest", facts, str(checkpoint.dtype), checkpoint.config)
+            known = self.record(key) if checkpoint.locations else None
+            self._digests[checkpoint] = known or digest_of(checkpoint)
+            if checkpoint.locations and not known:
+                self.remember(key, self._digests[checkpoint])
+        return self._digests[checkpoint]
+
+    def model_at(self, path: Path, key: str) -> Checkpoint | None:
+        """The model there, if it is the very one that the stage with this key wrote."""
+        with suppress(InputError):
+            if (record := self.record(key)) and path.is_dir():
+                checkpoint = load(path)
+                return checkpoint if self.digest(checkpoint) == record["hash"] else None
+        return None
+
+    def note(self, kind: str, name: str, key: str, cached: bool) -> float:
+        """List a stage that has a record, and return its seconds."""
+        record = self.record(key)
+        spans = record.get("spans", {})
+        self.stages.append(
+            StageTime(kind=kind, name=name, seconds=record["seconds"], cached=cached, spans=spans)
+        )
+        return float(record["seconds"])
+
+    def written_model(
+        self, kind: str, name: str, key: str, path: Path, write: Callable[[], object]
+    ) -> tuple[Checkpoint, float]:
+        """A stage that writes a model, unless that is there. Return it and the stage's seconds."""
+        if not (cached := self.model_at(path, key)):
+            started = time.perf_counter()
+            write()
+            seconds = time.perf_counter() - started
+            self.remember(key, {"seconds": seconds, "hash": self.digest(load(path))})
+        return cached or load(path), self.note(kind, name, key, cached is not None)
+
+    def data(
+        self, kind: str, name: str, key: str, make: Callable[[], bytes], afresh: bool = False
+    ) -> bytes:
+        """A stage that gives bytes, unless they are there."""
+        found = None
+        with suppress(OSError):
+            found = None if afresh else (self.cache / key).read_bytes()
+        record = self.record(key)
+        if not (cached := found is not None and (record or {}).get("hash") == key_of(found)):
+            started = time.perf_counter()
+            self._write(key, found := make())
+            self.remember(key, {"seconds": time.perf_counter() - started, "hash": key_of(found)})
+        self.note(kind, name, key, cached)
+        return found or b""
+
+    def join_stages(self, first: int) -> None:
+        """List the stages from that one on as one."""
+        if parts := self.stages[first:]:
+            total = {
+                "seconds": sum(x.seconds for x in parts),
+                "cached": all(x.cached for x in parts),
+            }
+            self.stages[first:] = [parts[0].model_copy(update=total)]
+
+    def _write(self, name: str, data: bytes) -> None:
+        with as_output_error(self.folder):
+            (partial := self.cache / "partial").write_bytes(data)
+            partial.replace(self.cache / name)
+
+
+def refuse_inputs(places: Iterable[Path], inputs: Iterable[Path]) -> None:
+    real = [path.resolve() for path in inputs]
+    for place in places:
+        for path in (path for path in real if path.is_relative_to(place.resolve())):
+            raise InputError(
+                f"This run would replace {place}, but {path} is one of its inputs. Copy that "
+                "elsewhere, or choose another output."
+            )
+
+
+def packed(observed: Observations) -> bytes:
+    """The names are the user's, and may be anything, so they are stored as a row of their own."""
+    np.savez(data := io.BytesIO(), np.array(list(observed)), *observed.values())
+    return data.getvalue()
+
+
+def unpacked(data: bytes) -> Observations:
+    with np.load(io.BytesIO(data), allow_pickle=False) as stored:
+        names, *arrays = (stored[f"arr_{number}"] for number in range(len(stored)))
+    return dict(zip(names.tolist(), arrays, strict=True))

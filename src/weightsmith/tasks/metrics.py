@@ -1,0 +1,185 @@
+"""Scores of a whole split. Each is a function of two arrays with a row for each sample."""
+
+from __future__ import annotations
+
+import inspect
+import math
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import numpy as np
+from pydantic import Field
+
+from weightsmith.config.components import Component, SharedKeys
+from weightsmith.errors import InputError
+from weightsmith.weights.dtypes import Array
+
+Observations = Mapping[str, Array]
+Function = TypeVar("Function", bound=Callable[..., float])
+
+_LOWER_IS_BETTER = re.compile(r"loss|error|perplexity|(?<![a-z])(r?mse|mae|[wc]er|ppl)(?![a-z])")
+_PAIR = "prediction", "target"
+
+
+def is_higher_better(name: str) -> bool:
+    return not _LOWER_IS_BETTER.search(name.lower())
+
+
+@dataclass(frozen=True)
+class Metric:
+    name: str
+    function: Callable[[Array, Array], float]
+    higher_is_better: bool
+    reads: tuple[str, str] = _PAIR
+
+    @classmethod
+    def of(cls, function: Any, name: str = "") -> Metric:
+        if isinstance(function, Metric):
+            return function
+        if not callable(function):
+            raise InputError(f"A metric is a name or a function, not {function!r:.60}.")
+        inner = getattr(function, "func", function)
+        name = name or getattr(inner, "__name__", type(inner).__name__)
+        reads = getattr(inner, "reads", _PAIR)
+        if next(iter(inspect.signature(function).parameters), "") == "y_true":  # scikit-learn's
+            reads = "target", "prediction"
+        return cls(name, function, is_higher_better(name), reads)
+
+    def __call__(self, observed: Observations) -> float:
+        return float(self.function(*(observed[name] for name in self.reads)))
+
+
+class MetricKeys(SharedKeys):
+    higher_is_better: bool | None = Field(
+        default=None, description="By default, unless it is named as a loss or an error."
+    )
+
+    def assemble(self, component: Component, given: Mapping[str, Any]) -> Metric:
+        metric = Metric.of(component.call(), component.name)
+        is_set = self.higher_is_better is not None
+        return replace(metric, higher_is_better=bool(self.higher_is_better)) if is_set else metric
+
+
+def _reading(first: str, second: str) -> Callable[[Function], Function]:
+    """For sums by sample, which take less memory than a prediction for each token or pixel."""
+
+    def mark(function: Function) -> Function:
+        vars(function)["reads"] = first, second
+        return function
+
+    return mark
+
+
+def _ratio(part: Any, whole: Any) -> float:
+    return float(part / whole) if whole else 0.0
+
+
+def _class_counts(predictions: Array, targets: Array) -> tuple[Array, Array, Array]:
+    """How often each class is rightly predicted, is predicted, and is the target."""
+    size = max(predictions.max(), targets.max(), 1) + 1
+    hits, predicted, true = (
+        np.bincount(x, minlength=size).astype(float)
+        for x in (targets[predictions == targets], predictions, targets)
+    )
+    return hits, predicted, true
+
+
+def accuracy(predictions: Array, targets: Array) -> float:
+    """The share of samples that get their class."""
+    return float(np.mean(predictions == targets))
+
+
+def f1(predictions: Array, targets: Array) -> float:
+    """The mean F1 score of the classes that occur (macro F1)."""
+    hits, predicted, true = _class_counts(predictions, targets)
+    occurs = predicted + true > 0
+    return float(np.mean(2 * hits[occurs] / (predicted + true)[occurs]))
+
+
+def binary_f1(predictions: Array, targets: Array) -> float:
+    """The F1 score of the second of two classes, as in GLUE."""
+    hits, predicted, true = _class_counts(predictions, targets)
+    if len(hits) > 2:
+        raise InputError("binary_f1 is for two classes, and there are more. Use f1.")
+    return _ratio(2 * hits[1], predicted[1] + true[1])
+
+
+def matthews(predictions: Array, targets: Array) -> float:
+    """Matthews correlation, for any number of classes. It is 0 if either side is constant."""
+    hits, predicted, true = _class_counts(predictions, targets)
+    count = len(targets)
+    spread = (count**2 - predicted @ predicted) * (count**2 - true @ true)
+    return _ratio(count * hits.sum() - predicted @ true, math.sqrt(spread))
+
+
+def pearson(predictions: Array, targets: Array) -> float:
+    """Linear correlation, as a mean over the outputs. It is 0 if either side is constant."""
+    x, y = (side.reshape(len(side), -1).astype(float) for side in (predictions, targets))
+    x, y = x - x.mean(0), y - y.mean(0)
+    norms = np.sqrt((x * x).sum(0) * (y * y).sum(0))
+    return float(np.mean([*map(_ratio, (x * y).sum(0), norms)]))
+
+
+def spearman(predictions: Array, targets: Array) -> float:
+    """Rank correlation. Equal values share their mean rank."""
+
+    def ranks(values: Array) -> Array:
+        _, places, counts = np.unique(values, return_inverse=True, return_counts=True)
+        return np.asarray(counts.cumsum() - (counts - 1) / 2)[places]
+
+    columns = (side.reshape(len(side), -1).T for side in (predictions, targets))
+    return float(np.mean([pearson(ranks(x), ranks(y)) for x, y in zip(*columns, strict=True)]))
+
+
+def mae(predictions: Array, targets: Array) -> float:
+    """The mean absolute error."""
+    return float(np.abs(predictions - targets).mean(dtype=float))
+
+
+def mse(predictions: Array, targets: Array) -> float:
+    """The mean squared error."""
+    return float(np.square(predictions - targets).mean(dtype=float))
+
+
+def exact_match(predictions: Array, targets: Array) -> float:
+    """The share of greedily written answers that equal the target, white space around it aside."""
+    return float(np.mean(predictions == targets))
+
+
+@_reading("surprise", "tokens")
+def perplexity(surprise: Array, tokens: Array) -> float:
+    """The exponential of the mean loss over all labelled tokens."""
+    return math.exp(min(_ratio(surprise.sum(), tokens.sum()), 700))
+
+
+@_reading("intersection", "union")
+def miou(intersection: Array, union: Array) -> float:
+    """Intersection over union, over all pixels, as a mean over the classes that occur."""
+    both, either = intersection.sum(0), union.sum(0)
+    return _ratio((both[either > 0] / either[either > 0]).sum(), (either > 0).sum())
+
+
+@_reading("intersection", "pixels")
+def pixel_accuracy(intersection: Array, pixels: Array) -> float:
+    """The share of labelled pixels that get their class."""
+    return _ratio(intersection.sum(), pixels.sum())
+
+
+@_reading("distance", "pixels")
+def depth_error(distance: Array, pixels: Array) -> float:
+    """The mean absolute error over the pixels that have a depth."""
+    return _ratio(distance.sum(), pixels.sum())
+
+
+@_reading("relative_distance", "pixels")
+def relative_depth_error(distance: Array, pixels: Array) -> float:
+    """The same, with each pixel's error as a share of its depth."""
+    return _ratio(distance.sum(), pixels.sum())
+
+
+@_reading("angle", "pixels")
+def angle_error(angle: Array, pixels: Array) -> float:
+    """The mean angle between predicted and true normals, in degrees."""
+    return _ratio(angle.sum(), pixels.sum())

@@ -1,0 +1,93 @@
+"""Tasks that other code scores: a user's function, or lm-eval."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from pydantic import NonNegativeInt, PositiveInt
+
+from weightsmith.config.choices import unknown
+from weightsmith.data.splits import Phase
+from weightsmith.errors import InputError, requiring
+from weightsmith.tasks.task import Task
+
+
+class FunctionTask(Task):
+    """`function(model)` gives a score, a score for each sample, or a dict of those."""
+
+    monitor = ""  # the first
+
+    def __init__(self, function: Callable[[torch.nn.Module], Any]) -> None:
+        self.function = function
+
+    def evaluate(self, model: torch.nn.Module, phase: Phase) -> Mapping[str, Any]:
+        scores = self.function(model)
+        name = getattr(self.function, "__name__", "score").replace("<lambda>", "score")
+        return scores if isinstance(scores, Mapping) else {name: scores}
+
+
+class LmEval(Task):
+    """A task or group of EleutherAI's lm-eval, for a language model. `metric` is one that is a
+    mean over the samples, by default the first. `include_path` is a folder of your own tasks."""
+
+    _kind = "lm_eval"
+
+    def __init__(
+        self,
+        name: str,
+        metric: str | None = None,
+        num_fewshot: NonNegativeInt | None = None,
+        limit: PositiveInt | None = None,
+        batch_size: PositiveInt = 8,
+        apply_chat_template: bool = False,
+        include_path: Path | None = None,
+    ) -> None:
+        with requiring():
+            from lm_eval.tasks import TaskManager
+
+        self._manager = TaskManager(include_path=include_path and str(include_path))
+        if name not in self._manager.all_tasks:
+            raise unknown("lm-eval task", name, self._manager.all_tasks)
+        self.monitor = metric or ""
+        self._name, self._batch_size = name, batch_size
+        self._options = {
+            "num_fewshot": num_fewshot,
+            "limit": limit,
+            "apply_chat_template": apply_chat_template,
+        }
+
+    def evaluate(self, model: torch.nn.Module, phase: Phase) -> Mapping[str, Any]:
+        from lm_eval import simple_evaluate
+        from lm_eval.models.huggingface import HFLM
+
+        if self.inputs.tokenizer is None or not hasattr(model, "generate"):
+            raise InputError("lm-eval needs a model of the type causal_lm or seq2seq_lm.")
+        logging.getLogger("lm_eval").setLevel(logging.ERROR)
+        found = simple_evaluate(
+            HFLM(model, tokenizer=self.inputs.tokenizer, batch_size=self._batch_size),
+            tasks=[self._name],
+            task_manager=self._manager,
+            bootstrap_iters=0,
+            **self._options,
+        )
+        by_sample: dict[str, list[Any]] = {}
+        for _, samples in sorted(found["samples"].items()):
+            for sample in sorted(samples, key=lambda sample: sample["doc_id"]):
+                for metric in sample["metrics"]:
+                    key = f"{metric},{sample['filter']}".removesuffix(",none")
+                    by_sample.setdefault(key, []).append(sample[metric])
+        scores: dict[str, Any] = {}
+        for key, value in found["results"].get(self._name, {}).items():
+            if "," in key and "_stderr" not in key and isinstance(value, float | int):
+                # Where the score is no plain mean, such as BLEU, it stands without an interval.
+                values = by_sample.get(key := key.removesuffix(",none"), [None])
+                is_mean = all(isinstance(x, float | int | np.number) for x in values)
+                scores[key] = values if is_mean and np.isclose(np.mean(values), value) else value
+        if not scores:
+            raise InputError(f"lm-eval has no score for {self._name} as a whole. Name its tasks.")
+        return scores
