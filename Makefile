@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 KERNELS := $(wildcard src/weightsmith/weights/kernels/c/*)
 
-.PHONY: test demo docs format constraints
+.PHONY: test test-extras demo docs format constraints
 
 test: .venv/installed
 	$(BIN)/ruff check .
@@ -11,9 +11,14 @@ test: .venv/installed
 	$(BIN)/lint-imports
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal -q
 
+# timm and OpenCLIP need torchvision, and that needs a torch of its own: about 6 GB.
+test-extras:
+	test -x .venv-extras/bin/python || $(PYTHON) -m venv .venv-extras
+	.venv-extras/bin/python -m pip install --quiet --editable ".[vision,lm-eval,modelscope]" hypothesis pytest
+	.venv-extras/bin/pytest -q tests/extras
+
 demo: .venv/installed
-	$(BIN)/weightsmith merge examples/smollm2.yml out/smollm2 --overwrite
-	$(BIN)/python examples/chat.py out/smollm2
+	$(BIN)/weightsmith demo
 
 docs: .venv/installed
 	$(BIN)/python docs/generate_methods.py > docs/methods.md

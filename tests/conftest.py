@@ -3,6 +3,7 @@ import torch
 import transformers
 from hypothesis import settings
 
+import families
 import tiny
 from weightsmith.registries import REGISTRIES
 
@@ -24,3 +25,9 @@ def _own_registries(monkeypatch):
 def llamas(tmp_path_factory):
     """The paths of a tiny Llama and three fine-tunes of it. Tests must not change them."""
     return tiny.family(tiny.llama(), tmp_path_factory.mktemp("llamas"), experts=3)
+
+
+@pytest.fixture(scope="session")
+def real(tmp_path_factory):
+    """The path of a tiny base of each kind. Tests must not change them."""
+    return families.make_bases(tmp_path_factory.mktemp("real"))

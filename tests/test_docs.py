@@ -4,6 +4,7 @@ A block whose first line names a file is saved as that. Those that install or be
 fenced as `shell`, and are not run here.
 """
 
+import json
 import os
 import re
 import runpy
@@ -13,11 +14,18 @@ from pathlib import Path
 
 import pytest
 
+import families
 import tiny
 import weightsmith as ws
+from weightsmith.config.composing import compose
+from weightsmith.config.spec import validate
 from weightsmith.data.settings import LoaderSettings
+from weightsmith.evaluation.settings import Scoring
+from weightsmith.experiments.settings import Experiment
+from weightsmith.merging.methods import METHODS
 from weightsmith.merging.recipe.schema import Recipe
 from weightsmith.models.keys import Lora
+from weightsmith.tasks import METRICS
 from weightsmith.training.scheduling import SchedulerKeys
 from weightsmith.training.settings import Evaluating, Logging, Saving, Stop, TrainConfig
 
@@ -55,6 +63,12 @@ def test_examples_run(page, tmp_path, monkeypatch):
         "code": tiny.tuned(base, 2),
     }.items():
         tiny.add_tokenizer(tiny.saved(model, tmp_path / "models" / name))
+    for task, rows in families.text_tasks().items():
+        (folder := tmp_path / "data" / {"has_a": "mood", "first": "topic"}.get(task, task)).mkdir(
+            parents=True
+        )
+        for split, own in rows["data"].items():
+            (folder / f"{split}.jsonl").write_text("\n".join(map(json.dumps, own)))
     namespace = {}
     for number, (kind, code) in enumerate(examples(page)):
         if named := FILE_NAME.match(code):
@@ -87,10 +101,28 @@ def test_the_method_reference_is_current():
 
 
 def test_the_training_pages_have_every_key():
-    text = "".join((ROOT / "docs" / name).read_text() for name in ("training.md", "data.md"))
+    text = "".join(
+        (ROOT / "docs" / name).read_text() for name in ("training.md", "data.md", "models.md")
+    )
     blocks = TrainConfig, Stop, Evaluating, Saving, Logging, LoaderSettings, Lora, SchedulerKeys
     keys = [key for block in blocks for key in block.key_names()]
     assert [key for key in keys if not re.search(f"`{key}[`:]", text)] == []
+
+
+def test_the_experiment_pages_have_every_key_and_metric():
+    text = "".join(
+        (ROOT / "docs" / name).read_text() for name in ("experiments.md", "evaluation.md")
+    )
+    keys = [*Experiment.key_names(), *Scoring.key_names(), *METRICS]
+    assert [key for key in keys if f"`{key}`" not in text] == []
+
+
+@pytest.mark.parametrize(
+    "file", sorted((ROOT / "examples/experiments").iterdir()), ids=lambda x: x.name
+)
+def test_the_shipped_experiments_have_valid_keys(file):
+    for entry in validate(Experiment, compose(file)).merges.values():
+        assert set(entry.get("parameters", ())) <= set(METHODS[entry["merge_method"]].key_names())
 
 
 def test_the_recipe_reference_has_every_key():

@@ -34,7 +34,8 @@ def test_the_wheel_from_the_sdist_runs_with_or_without_a_compiler(compiler, tmp_
     (wheel,) = (source / "dist").glob("*.whl")
     zipfile.ZipFile(wheel).extractall(site)
     assert (site / "weightsmith/py.typed").exists()
-    assert (site / "weightsmith/training/config.schema.json").exists()
+    for name in "training/config.schema.json", "experiments/demo.yml", "reports/templates":
+        assert (site / "weightsmith" / name).exists()
 
     # Without `site`, the checkout's editable install cannot stand in for the wheel.
     environment["PYTHONPATH"] = os.pathsep.join([str(site), sysconfig.get_path("purelib")])

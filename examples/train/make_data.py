@@ -21,7 +21,8 @@ def rows_of(module):
                 summary = " ".join(text.split("\n\n")[0].split())
                 if 20 < len(summary) < 200:
                     question = f"What does {node.name} in {module} do?\n"
-                    yield {"module": module, "question": question, "summary": summary}
+                    kind = "class" if isinstance(node, ast.ClassDef) else "function"
+                    yield {"module": module, "kind": kind, "question": question, "summary": summary}
 
 
 def main():

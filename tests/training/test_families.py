@@ -12,6 +12,7 @@ from torch.utils.data import datapipes
 import runs
 import tiny
 import weightsmith as ws
+from families import BERT, GPT2, T5
 from weightsmith.tasks.chats import rendered
 
 pytestmark = pytest.mark.filterwarnings("ignore::weightsmith.errors.WeightsmithNote")
@@ -23,11 +24,6 @@ TEMPLATE = (
 WORDS = ["abc", "cab", "ddeeffgg", "gfe", "aabbc", "edge", "ba", "fed"]
 TEXTS = [{"text": word, "label": "low" if "a" in word else "high"} for word in WORDS]
 PAIRS = [{"prompt": word, "completion": word[::-1] * (n % 3 + 1)} for n, word in enumerate(WORDS)]
-BERT = {k: v for k, v in tiny.LLAMA.items() if k != "num_key_value_heads"} | {
-    "num_hidden_layers": 1
-}
-T5 = {"d_model": 16, "d_kv": 4, "d_ff": 24, "num_layers": 1, "num_heads": 2, "dropout_rate": 0}
-GPT2 = {"vocab_size": 48, "n_embd": 16, "n_layer": 1, "n_head": 2, "n_positions": 64}
 
 
 @pytest.fixture(scope="module")

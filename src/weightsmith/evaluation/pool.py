@@ -103,14 +103,14 @@ class TaskPool(Mapping[str, Task]):
             experts |= self._observe(self._models[name], [name])
         self._references |= {EXPERTS: experts} if experts else {}
         rows = {name: self._observe(x, self, has_own_heads=True) for name, x in weights.items()}
-        for entry in entries.values():
-            del self._models._weights[entry]  # or each merge would keep its inputs alive
         return self._results(self._references | rows)
 
     @cached_property
     def _scorer(self) -> Scorer:
-        heads = (task._head(is_needed=self._models._takes_heads) for task in self._tasks.values())
-        self._component = self._models._built_as(head := next(filter(None, heads), None))
+        heads = (
+            task._head(is_needed=self._models._builder.takes_heads) for task in self._tasks.values()
+        )
+        self._component = self._models._builder.settle(head := next(filter(None, heads), None))
         family = self._models._family(head)
         return Scorer(family, self._tasks, self._settings, self._loaders, self._seed)
 
@@ -137,7 +137,7 @@ class TaskPool(Mapping[str, Task]):
     def _saved_head(self, name: str, entry: Entry) -> FittedHead | None:
         """The head for a task that came with a model."""
         found = self._named_head(name, self._models._weights_of(entry))
-        found = found or self._models._head_of(entry, self._scorer.family)
+        found = found or entry.saved_head(self._scorer.family)
         wanted = self._scorer.wanted(name)
         return found.named_for(wanted) if found and wanted else found
 

@@ -56,16 +56,15 @@ def evaluate(
     `models` is a list or a dict of anything that a pool takes, lazy merges too. `run` is the folder
     in which the experiment trained its experts; by default, any that the models lie in.
     """
-    named = _by_name(models)
-    pools = read_experiment(experiment, overrides, keys)
-    problems = Problems()
-    for model in named.values():
+    named, entries, problems = _by_name(models), {}, Problems()
+    with problems.collecting():
+        pools = read_experiment(experiment, overrides, keys)
+    for name, model in named.items():
         with problems.collecting():
-            if (entry := Entry.of(model)).source is not None:
-                entry.weights()
+            entries[name] = Entry.of(model).check()
     problems.raise_any()
     _take_trained(pools, Path(run).expanduser() if run else _run_around(named))
-    return pools.tasks.evaluate(named).model_copy(update={"name": pools.name})
+    return pools.tasks.evaluate(entries).model_copy(update={"name": pools.name})
 
 
 def _by_name(models: Any) -> dict[str, Any]:

@@ -1,5 +1,5 @@
-# A small network learns clean handwritten digits. Four experts each learn one distortion of them,
-# and are merged into one model that copes with all four. It needs no download.
+# A small network learns clean handwritten digits. Three experts each learn one distortion of them,
+# and are merged into one model that copes with all three. It needs no download.
 # Copy this file, change it, and run:  weightsmith run demo.yml --out out/mine
 name: Distorted digits
 seed: 0
@@ -22,9 +22,6 @@ tasks:                             # for your own data: {type: files, path: FOLD
   lowered:
     type: classification
     data: {type: digits, distortions: [{type: shift, down: 1}]}
-  noisy:
-    type: classification
-    data: {type: digits, distortions: [{type: gaussian_noise, std: 0.35}]}
 
 train:                             # a training config's keys
   optimizer: {type: adamw, lr: 5e-4}
@@ -34,6 +31,6 @@ train:                             # a training config's keys
 merges:                            # a recipe's keys; the scales were chosen with evaluate.split=valid
   average: {merge_method: linear}
   task_arithmetic: {merge_method: task_arithmetic, parameters: {weight: 0.5}}
-  ties: {merge_method: ties, parameters: {density: 0.3, lambda: 1.0}}
+  ties: {merge_method: ties, parameters: {density: 0.5, lambda: 0.8}}
   dare_ties: {merge_method: dare_ties, parameters: {density: 0.5, weight: 0.5}}
   model_stock: {merge_method: model_stock}

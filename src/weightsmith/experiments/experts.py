@@ -121,7 +121,7 @@ class Trainee:
         """The trainer never sees the test split."""
         task = copy.copy(self.task)
         task.data = task.data and replace(task.data, test=None)
-        family = models._family(task._head(is_needed=models._takes_heads), trains=True)
+        family = models._family(task._head(is_needed=models._builder.takes_heads), trains=True)
         parts: dict[str, Any] = {"model": checked(MODELS, family), "task": checked(TASKS, task)}
         given = {name: getattr(self.training, name) for name in self.training.model_fields_set}
         return TrainConfig.model_construct(**given, **parts)

@@ -12,7 +12,7 @@ from typing import Any
 
 from weightsmith.config.components import described
 from weightsmith.config.documents import Document
-from weightsmith.errors import InputError, WeightsmithWarning, warn
+from weightsmith.errors import InputError, WeightsmithNote, WeightsmithWarning, warn
 from weightsmith.evaluation.predictor import (
     PREDICTOR_FILE,
     Manifest,
@@ -24,7 +24,7 @@ from weightsmith.experiments.pools import Pools
 from weightsmith.merging.methods import METHODS
 from weightsmith.merging.methods.method import Base
 from weightsmith.merging.planning.plan import Plan, plan_merge
-from weightsmith.reports.results import BASE
+from weightsmith.reports.results import BASE, Flag
 from weightsmith.weights.checkpoint import Checkpoint
 from weightsmith.weights.formats.side_files import SideFiles, belongs_to_tokenizer, write_json
 
@@ -32,22 +32,38 @@ _OWN_VOCABULARY = {"tokenizer", "tokenizer_source", "chat_template"}
 _ABOUT_HEADS = re.compile(r"The head\b")  # each task keeps its own, whatever the merge takes
 
 
-def plan(pools: Pools, name: str, models: Mapping[str, Checkpoint], is_trial: bool = False) -> Plan:
-    """`models` has the base and the experts. A trial may have stand-ins, so it warns of nothing."""
-    place, own = ("merges", name), pools.document
-    origins = {keys[2:]: where for keys, where in own.origins.items() if keys[:2] == place}
-    recipe = _recipe(pools, name, [expert for expert in models if expert != BASE])
-    folder = getattr(recipe.get("merge_method"), "folder", None)
-    document = Document(_plain(recipe), own.label, folder, origins=origins)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", WeightsmithWarning)
-        result = plan_merge([document], dry_run=is_trial, named=models)
-    for each in () if is_trial else caught:
-        if issubclass(each.category, WeightsmithWarning) and not _ABOUT_HEADS.match(
-            str(each.message)
-        ):
-            warn(f"The merge {name}: {each.message}", each.category)
-    return result
+class Planner:
+    """Plans each merge twice: first with stand-ins for the experts, and then in earnest."""
+
+    def __init__(self, pools: Pools) -> None:
+        self._pools = pools
+        self.flags: dict[str, Flag] = {}  # each warning, by its text
+
+    def plan(self, name: str, models: Mapping[str, Checkpoint], is_trial: bool = False) -> Plan:
+        """`models` has the base and the experts."""
+        place, own = ("merges", name), self._pools.document
+        origins = {keys[2:]: where for keys, where in own.origins.items() if keys[:2] == place}
+        recipe = _recipe(self._pools, name, [expert for expert in models if expert != BASE])
+        folder = getattr(recipe.get("merge_method"), "folder", None)
+        document = Document(_plain(recipe), own.label, folder, origins=origins)
+        caught: list[warnings.WarningMessage] = []
+        try:
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always", WeightsmithWarning)
+                return plan_merge(
+                    [document], dry_run=is_trial, named=models, are_stand_ins=is_trial
+                )
+        finally:
+            for each in caught:
+                self._pass_on(name, str(each.message), each.category, is_trial)
+
+    def _pass_on(self, name: str, message: str, category: type[Warning], is_trial: bool) -> None:
+        text = f"The merge {name}: {message}"
+        if category is WeightsmithWarning and text not in self.flags:
+            self.flags[text] = Flag(kind="merge", row=name, text=text)
+            warn(text)
+        elif category is WeightsmithNote and not is_trial and not _ABOUT_HEADS.match(message):
+            warn(text, WeightsmithNote)
 
 
 def _recipe(pools: Pools, name: str, experts: list[str]) -> dict[str, Any]:

@@ -65,7 +65,7 @@ def read_experiment(
         )
     problems.raise_any()
     for name, entry in settings.tasks.items():
-        training = settings.training(entry)
+        training = settings.training(entry.train)
         tasks._modes[name], tasks._loaders[name] = training.head, training.loaders
     title = "experiment" if source is None or isinstance(source, Mapping) else Path(source).stem
     return Pools(settings.name or title, settings, document, models, tasks)
@@ -73,22 +73,16 @@ def read_experiment(
 
 def _model_pool(settings: Experiment, document: Document) -> ModelPool:
     problems, base, block = Problems(), settings.base, settings.model
-    block = {"type": block} if isinstance(block, str) else block or {}
     if base is None:
-        base, block = block, {}
-    elif "path" in block:
-        raise InputError(f"{document.where('model', 'path')}: `base` is the path. Remove this one.")
+        base, block = {"type": block} if isinstance(block, str) else block, None
     with problems.collecting(document.where("base" if settings.base is not None else "model")):
         pool = ModelPool(base, model=block, seed=settings.seed)
-        if pool._template.source is not None:
-            pool._template.weights()
+        pool._entry(BASE).check()
     problems.raise_any()
-    with problems.collecting(document.where("model" if settings.model else "base")):
-        pool._component(pool._entry(BASE), None, {})
     for name, expert in settings.given_experts().items():
         with problems.collecting(document.where(*place_of_expert(settings, name))):
             pool.add(name, expert)
-            pool[name]
+            pool._entry(name).check()
     problems.raise_any()
     return pool
 

@@ -36,6 +36,7 @@ class Runner:
         self._merges = [name for name, entry in pools.settings.merges.items() if entry is not None]
         self._experts = [self._trainee("train", name) for name in pools.to_train()]
         self._pretraining = [self._trainee("pretrain", BASE)] if pools.settings.pretrain else []
+        self._planner = merges.Planner(pools)
         self._rows: dict[str, dict[str, Any]] = {}  # what is known of each besides its scores
 
     def run(self, started: float) -> Results:
@@ -81,7 +82,9 @@ class Runner:
                 entry, task = settings.pretrain, built_task(settings.pretrain.task, settings.seed)
                 facts = check_data(task, settings.evaluate.split)
         folder = store.place(EXPERTS, name) if kind == "train" else store.folder / BASE
-        return Trainee(kind, name, folder, entry, task, settings.training(entry), facts.hashes)
+        return Trainee(
+            kind, name, folder, entry, task, settings.training(entry.train), facts.hashes
+        )
 
     def _model_identity(self, for_training: bool = False) -> Any:
         """How the models are built and fed, wherever the base lies."""
@@ -103,9 +106,13 @@ class Runner:
             f"Checking {counted(len(tasks), 'task')} and {counted(len(self._merges), 'merge')}."
         )
         problems = Problems()
-        with problems.collecting(document.where("model" if self._settings.model else "base")):
+        try:
             family = tasks._scorer.family
-        problems.raise_any()
+        except InputError as error:
+            where = document.where("model" if self._settings.model else "base")
+            raise InputError(
+                *(x if x.startswith(where) else f"{where}: {x}" for x in error.problems)
+            ) from error
         with problems.collecting():
             tasks._check()
         base, trained = self._models.base, [trainee.name for trainee in self._experts]
@@ -127,7 +134,7 @@ class Runner:
         inputs = {path for x in (base, *self._models.values()) for path in x.inputs}
         for name in self._merges:
             with problems.collecting():
-                inputs |= merges.plan(self._pools, name, trial, is_trial=True).checkpoint.inputs
+                inputs |= self._planner.plan(name, trial, is_trial=True).checkpoint.inputs
         replaced = [trainee.folder for trainee in (*self._pretraining, *self._experts)]
         replaced += [store.place("merges", name) for name in self._merges]
         refuse_inputs([*replaced, store.folder / "inputs", store.cache], inputs)
@@ -238,7 +245,7 @@ class Runner:
         self, name: str, inputs: dict[str, Checkpoint], files: dict[str, bytes]
     ) -> Checkpoint:
         store, path = self._store, self._store.place("merges", name)
-        plan = merges.plan(self._pools, name, inputs)
+        plan = self._planner.plan(name, inputs)
         merged, (stage,) = merges.usable(self._pools, name, plan.checkpoint, files), plan.stages
         recipe, method = content(merged.record[RECIPE]), stage.stage.recipe.merge_method
         digests = [store.digest(model.checkpoint) for model in stage.cast.everyone]
@@ -277,6 +284,7 @@ class Runner:
             "name": self._pools.name,
             "rows": [row.model_copy(update=self._rows.get(row.name, {})) for row in results.rows],
             "failures": failures,
+            "flags": [*results.flags, *self._planner.flags.values()],
             "models": {
                 name: ModelFacts(source=_source(x), hash=store.digest(x))
                 for name, x in models.items()

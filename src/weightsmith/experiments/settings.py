@@ -12,6 +12,8 @@ from weightsmith.config.blocks import Block, fault
 from weightsmith.config.components import Component, check_block, moved
 from weightsmith.config.composing import overlaid
 from weightsmith.evaluation.settings import Scoring
+from weightsmith.models import MODELS
+from weightsmith.models.keys import takes
 from weightsmith.reports.results import BASE, EXPERTS
 from weightsmith.tasks import TASKS
 from weightsmith.text import file_name
@@ -63,10 +65,9 @@ class Experiment(Block):
     evaluate: Scoring = Scoring()
     variables: dict[str, Any] = Field(default_factory=dict, description="Values to refer to.")
 
-    def training(self, entry: TaskEntry) -> Training:
-        return Training.model_validate(
-            {"seed": self.seed, **overlaid(self.train, entry.train or {})}
-        )
+    def training(self, own: dict[str, Any] | None) -> Training:
+        """`own` is a task's `train`, which is laid over the experiment's."""
+        return Training.model_validate({"seed": self.seed, **overlaid(self.train, own or {})})
 
     def given_experts(self) -> dict[str, Any]:
         own = {name: x.expert for name, x in self.tasks.items() if x.expert is not None}
@@ -78,6 +79,7 @@ class Experiment(Block):
             raise fault(
                 (), "The key `base` is missing. Name the model that the experts start from."
             )
+        self._check_model()
         _check_names("tasks", self.tasks)
         _check_names("merges", self.merges)
         _check_names("experts", {**self.tasks, **self.experts})
@@ -86,17 +88,30 @@ class Experiment(Block):
                 raise fault(("experts", name), "That task names its `expert` too. Keep one.")
         if self.pretrain and self.pretrain.expert is not None:
             raise fault(("pretrain", "expert"), "Name that model as `base` instead.")
-        places: dict[tuple[str, ...], Any] = {(): TaskEntry(None)}  # type: ignore[arg-type]
-        places |= {("tasks", name): entry for name, entry in self.tasks.items() if entry.train}
-        places |= {("pretrain",): self.pretrain} if self.pretrain else {}
-        for keys, entry in places.items():
-            if not isinstance(entry.train or {}, dict):
+        places: dict[tuple[str, ...], Any] = {(): {}}
+        places |= {("tasks", name): x.train for name, x in self.tasks.items() if x.train}
+        places |= {("pretrain",): self.pretrain.train or {}} if self.pretrain else {}
+        for keys, own in places.items():
+            if not isinstance(own, dict):
                 raise fault((*keys, "train"), "`train` should be a mapping of keys to values.")
             try:
-                self.training(entry)
+                self.training(own)
             except ValidationError as error:
                 raise moved(error, (*keys, "train")) from None
         return self
+
+    def _check_model(self) -> None:
+        """With no `type`, its keys are known only once the base's files have been read."""
+        block = {"type": self.model} if isinstance(self.model, str) else dict(self.model or {})
+        if self.base is not None and "path" in block:
+            raise fault(("model", "path"), "`base` is the model's path. Remove one of the two.")
+        if self.base is not None and takes(block.get("type"), "path"):
+            block["path"] = "."
+        if "type" in block:
+            try:
+                check_block(MODELS, block)
+            except ValidationError as error:
+                raise moved(error, ("model",)) from None
 
 
 def _check_names(key: str, names: Iterable[str]) -> None:

@@ -79,6 +79,7 @@ def clip_vision(
         projection = nn.Linear(backbone.config.hidden_size, width, bias=False)
     tower = _Tower(backbone, ContrastiveHead(projection, width, scale, head))
     family = Pretrained(tower, head, inputs)
+    family.tower = "vision_model."
     if whole is not None:
         allow_zero_shot(family, _text_embedder(whole.text_model, whole.text_projection, path))
     family.continue_from(saved_head(path))

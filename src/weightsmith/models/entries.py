@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import copy
 import os
-import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
-from pathlib import Path
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from torch import nn
@@ -15,9 +14,9 @@ from torch import nn
 from weightsmith.config.blocks import located
 from weightsmith.errors import InputError, requiring
 from weightsmith.merging.api import merge
-from weightsmith.models.heads import Head, Headed
+from weightsmith.models.family import Family
+from weightsmith.models.heads import FittedHead, Head, Headed
 from weightsmith.weights.checkpoint import Checkpoint
-from weightsmith.weights.formats.side_files import Json
 from weightsmith.weights.loading import load
 
 _MODELSCOPE = "modelscope:"
@@ -30,6 +29,8 @@ class Entry:
 
     @classmethod
     def of(cls, given: Any) -> Entry:
+        if isinstance(given, Entry):
+            return given
         if isinstance(given, str | os.PathLike):
             return cls(located(given))
         if isinstance(given, Checkpoint | nn.Module):
@@ -48,24 +49,36 @@ class Entry:
             f"not {given!r:.60}."
         )
 
-    @property
-    def is_built(self) -> bool:
-        """Whether its weights are known only once the model is built."""
-        return self.source is None or "start_from" in self.block
+    def check(self) -> Entry:
+        """Read its headers now."""
+        if self.source is not None and not self.weights:
+            raise InputError(f"{self.weights.name} holds no tensors.")
+        return self
 
-    def weights(self) -> Checkpoint:
-        source = self.source
-        if isinstance(source, nn.Module):
+    def saved_head(self, family: Family) -> FittedHead | None:
+        """The head that came with it."""
+        if not isinstance(self.source, Headed):
+            return None if self.source is None else family.head_of(self.stored)
+        if not (own := Family(self.source)).head_tensors():
+            return None
+        own.head = Head(len(own.output_layer().weight), self.source.labels)
+        return own.fitted_head()
+
+    @cached_property
+    def stored(self) -> Checkpoint:
+        if isinstance(source := self.source, nn.Module):
             source = plain_module(source)
-            source = source.backbone if isinstance(source, Headed) else source
-        if isinstance(source, str) and source.lower().endswith((".yml", ".yaml")):
-            checkpoint = merge(source)
-        else:
-            checkpoint = load(_fetched(str(source)) if isinstance(source, str) else source)
-        if dtype := self.block.get("dtype"):
-            rounded = checkpoint.to(dtype)
-            return checkpoint if rounded.dtype is checkpoint.dtype else rounded
-        return checkpoint
+            return load(source.backbone if isinstance(source, Headed) else source)
+        if not isinstance(source, str):
+            return load(source)
+        is_recipe = source.lower().endswith((".yml", ".yaml"))
+        return merge(source) if is_recipe else load(_fetched(str(source)))
+
+    @cached_property
+    def weights(self) -> Checkpoint:
+        """Those that are stored, in any `dtype` that the block asks for."""
+        rounded = self.stored.to(self.block["dtype"]) if self.block.get("dtype") else self.stored
+        return self.stored if rounded.dtype is self.stored.dtype else rounded
 
 
 def plain_module(module: nn.Module) -> nn.Module:
@@ -93,48 +106,3 @@ def _fetched(name: str) -> str:
             f"Cannot fetch {model} from ModelScope: {' '.join(str(error).split()):.300} Check its "
             "name, and your access to it."
         ) from error
-
-
-def stored_path(checkpoint: Checkpoint) -> str | None:
-    """The one folder, file or Hub revision that holds just these weights."""
-    if len(checkpoint.locations) != 1:
-        return None
-    name, revision, _ = checkpoint.locations[0]
-    return f"{name}@{revision}" if revision else name
-
-
-def write_for_loading(entry: Entry, checkpoint: Checkpoint, processor: Any, folder: Path) -> None:
-    """Libraries build from folders, so a base that has none is given one."""
-    live = entry.source.backbone if isinstance(entry.source, Headed) else entry.source
-    if own := getattr(live, "pretrained_cfg", None):
-        config = {"architecture": own["architecture"], "pretrained_cfg": own}
-        checkpoint = replace(checkpoint, config=config)
-    checkpoint.save(folder, fsync=False, allow_nonfinite=True)
-    if processor is not None:
-        processor.save_pretrained(folder)
-    elif hasattr(live, "save_pretrained"):
-        from weightsmith.models.live import save_inputs_of
-
-        save_inputs_of(live, folder)
-
-
-def usual_type(checkpoint: Checkpoint, head: Head | None) -> str | None:
-    """The family that a model's files suggest."""
-    config: Json = checkpoint.config or {}
-    kind = "".join(config.get("architectures") or ())
-    if "open_clip_config.json" in checkpoint.files:
-        return "open_clip"
-    if "model_type" not in config:
-        return "timm" if "architecture" in config else None
-    if head and head.is_dense:
-        return "dense"
-    if config["model_type"] in ("clip", "clip_vision_model"):
-        return "clip_vision"
-    if "num_channels" in config:
-        return "image_classifier"
-    writes = re.search("CausalLM|LMHeadModel|ConditionalGeneration", kind)
-    if kind.endswith("ForSequenceClassification") or (writes and head):
-        return "sequence_classifier"
-    if writes:
-        return "seq2seq_lm" if config.get("is_encoder_decoder") else "causal_lm"
-    return "text_encoder"

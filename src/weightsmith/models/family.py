@@ -58,6 +58,7 @@ class Family:
         self.config: Json | None = None  # these two are saved with the weights
         self.files: SideFiles = {}
         self.first_config: Json | None = None  # as stored, before any `options` changed it
+        self.tower = ""  # the backbone's prefix, in a checkpoint of a model with several parts
         self.zero_shot: Callable[[Head], FittedHead] | None = None
         self.adapter: Any = None  # peft's wrapper; the adapter's layers are within `module`
         self.saves_adapter = False  # alone, and not merged into the weights
@@ -120,6 +121,9 @@ class Family:
 
     def fill(self, checkpoint: Checkpoint) -> None:
         """Replace all that the tasks share. Any head in the checkpoint is passed over."""
+        # The other tower's names may be the very ones that this one has on its own.
+        if self.tower and any(name.startswith(self.tower) for name in checkpoint):
+            checkpoint = checkpoint.select(f"{self.tower}*")
         if self.has_heads:
             fill_part(checkpoint, *self._shared())
         else:

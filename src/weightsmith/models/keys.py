@@ -104,10 +104,11 @@ class ModelKeys(SharedKeys):
             family.saves_adapter &= not self.start_from
 
 
-def takes_path(kind: Any) -> bool:
-    """Whether a `type` loads its weights itself. An unknown one is reported with its block."""
+def takes(kind: Any, key: str) -> bool:
+    """Whether a model's `type` has that parameter. An unknown one is reported with its block."""
     try:
-        return "path" in signature_of(MODELS[kind] if isinstance(kind, str) else kind).parameters
+        entry = MODELS[kind] if isinstance(kind, str) else kind
+        return callable(entry) and key in signature_of(entry).parameters
     except InputError:
         return False
 

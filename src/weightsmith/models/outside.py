@@ -47,6 +47,8 @@ def timm(
     if ":" in name or not library.is_model(name):
         raise InputError(f"{path} names no model that timm has. Set the model's `architecture`.")
     arguments = config.get("model_args", {}) | (options or {})
+    for key in "num_classes", "pretrained", "checkpoint_path":  # we load the weights and the head
+        arguments.pop(key, None)
     stored = {k: v for k, v in config.get("pretrained_cfg", {}).items() if k != "label_names"}
     try:
         model = library.create_model(
@@ -98,6 +100,7 @@ def open_clip(
     scale, width = whole.logit_scale.exp().item(), settings["model_cfg"]["embed_dim"]
     module = _Cast(whole.visual, ContrastiveHead(nn.Identity(), width, scale, head))
     family = Family(module, head, ImageInputs(transform))
+    family.tower = "visual."
     family.files = {OPEN_CLIP_CONFIG: write_json(settings)}
     module.backbone.to(getattr(torch, dtype))
     whole.visual = None  # the rest is kept only to embed prompts

@@ -2,37 +2,28 @@
 
 from __future__ import annotations
 
-import copy
 import os
-import tempfile
-import warnings
 from collections.abc import Iterator, Mapping
-from functools import cached_property
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
-import torch
 from torch import nn
 
 from weightsmith.config.choices import unknown
-from weightsmith.config.components import Component, build_block, checked
+from weightsmith.config.components import build_block
 from weightsmith.data import DATASETS
 from weightsmith.data.splits import Phase, Splits, phase_named
-from weightsmith.errors import InputError, WeightsmithNote
+from weightsmith.errors import InputError
 from weightsmith.merging.api import merge
 from weightsmith.merging.methods import METHODS
 from weightsmith.merging.methods.method import Base
-from weightsmith.models import MODELS
+from weightsmith.models.building import Builder
 from weightsmith.models.entries import (
     Entry,
-    plain_module,
-    stored_path,
-    usual_type,
-    write_for_loading,
 )
 from weightsmith.models.family import Family
-from weightsmith.models.heads import FittedHead, Head, Headed
-from weightsmith.models.keys import build_family, takes_path
+from weightsmith.models.heads import Head
 from weightsmith.reports.results import BASE
 from weightsmith.weights.checkpoint import Checkpoint
 from weightsmith.weights.loading import load
@@ -61,13 +52,10 @@ class ModelPool(Mapping[str, Checkpoint]):
         processor: Any = None,
         seed: int = 0,
     ) -> None:
-        self._template = Entry.of(base)  # what the modules are built from
-        self._block = {"type": model} if isinstance(model, str) else dict(model or {})
-        self._entries = {BASE: self._template}
-        self._weights: dict[Entry, Checkpoint] = {}
+        self._entries = {BASE: Entry.of(base)}
+        self._builder = Builder(self._entries[BASE], model, processor, seed)
+        self._built = WeakKeyDictionary[Entry, Checkpoint]()
         self._data = dict(data or {})
-        self._processor = processor
-        self._seed = seed
         for name, expert in (experts or {}).items():
             self.add(name, expert)
 
@@ -106,7 +94,7 @@ class ModelPool(Mapping[str, Checkpoint]):
     def save(self, model: Any, folder: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
         """Write a named model, or any other, with its head and its tokenizer or processor."""
         entry = self._entry(model) if isinstance(model, str) else Entry.of(model)
-        inputs = [p for x in {entry, self._template} for p in self._weights_of(x).inputs]
+        inputs = [p for x in {entry, self._builder.base} for p in self._weights_of(x).inputs]
         family = self._restored(model, {})
         with staged_folder(
             out := Path(folder).expanduser(),
@@ -158,30 +146,19 @@ class ModelPool(Mapping[str, Checkpoint]):
         self._entries[name] = Entry.of(model)
 
     def _weights_of(self, entry: Entry) -> Checkpoint:
-        if entry not in self._weights:
-            is_built = entry.is_built or (entry is self._template and "start_from" in self._block)
-            self._weights[entry] = (
-                load(self._family(None, entry).backbone) if is_built else entry.weights()
-            )
-        return self._weights[entry]
+        if not self._builder.builds(entry):
+            return entry.weights
+        if entry not in self._built:
+            self._built[entry] = load(self._family(self._builder.first_head, entry).backbone)
+        return self._built[entry]
 
     def _restored(self, model: Any, arguments: Mapping[str, Any]) -> Family:
         entry = self._entry(model) if isinstance(model, str) else Entry.of(model)
         family = self._family(None, entry, arguments)
-        if saved := self._head_of(entry, family):
+        if saved := entry.saved_head(family):
             family = self._family(saved.shape, entry, arguments)
             family.set_head(saved)
         return family
-
-    def _head_of(self, entry: Entry, family: Family) -> FittedHead | None:
-        """The head that came with an entry."""
-        if isinstance(entry.source, Headed):
-            own = Family(entry.source)
-            if not own.head_tensors():
-                return None
-            own.head = Head(len(own.output_layer().weight), entry.source.labels)
-            return own.fitted_head()
-        return None if entry.source is None else family.head_of(Entry(entry.source).weights())
 
     def _family(
         self,
@@ -191,87 +168,7 @@ class ModelPool(Mapping[str, Checkpoint]):
         trains: bool = False,
     ) -> Family:
         """A new model that holds an entry's shared weights, by default the base's."""
-        entry = entry or self._entries[BASE]
-        component, is_filled = self._component(entry, head, arguments or {})
-        with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
-            warnings.simplefilter(
-                "ignore", WeightsmithNote
-            )  # that a head starts from random values
-            torch.default_generator.manual_seed(self._seed)
-            family = build_family(component, head, adapts=False)
-            if self._template.source is not None:
-                family.first_config = self._source.config
-            if not is_filled:
-                weights = entry.weights()
-                family = family.shaped_for(weights)
-                family.fill(weights)
-            if trains and not component.is_live:
-                with component.blamed():
-                    component.settings.adapt(family)
-                # An adapter must name the very base that it was trained on.
-                family.saves_adapter &= entry is self._template and self._is_stored
-        return family
-
-    def _component(
-        self, entry: Entry, head: Head | None, arguments: Mapping[str, Any]
-    ) -> tuple[Component, bool]:
-        """What builds an entry's model, and whether that gives it the entry's weights."""
-        builder = entry if entry.source is None else self._template
-        block: dict[str, Any] = {}
-        for layer in self._block, builder.block, entry.block, arguments:
-            is_other = "type" in layer and layer["type"] != block.get("type", layer["type"])
-            block = {**({} if is_other else block), **layer}
-        is_filled = entry is builder or entry.source is None or "start_from" in entry.block
-        if "type" not in block:
-            if kind := usual_type(self._source, head):
-                block["type"] = kind
-            elif isinstance(builder.source, nn.Module) and not block.keys() - {"dtype"}:
-                module = copy.deepcopy(plain_module(builder.source))
-                if dtype := block.get("dtype"):
-                    module.to(getattr(torch, dtype) if isinstance(dtype, str) else dtype)
-                return checked(MODELS, module), is_filled
-            else:
-                raise InputError(
-                    f"{self._source.name} does not tell how to build it. Give its `type` as "
-                    "`model`; `weightsmith list models` shows the names."
-                )
-        if isinstance(block.get("dtype"), torch.dtype):
-            block["dtype"] = str(block["dtype"]).removeprefix("torch.")
-        if builder.source is not None and takes_path(block["type"]):
-            block["path"] = self._path
-        elif builder.source is not None:
-            is_filled = "start_from" in block and is_filled
-        return checked(MODELS, block), is_filled
-
-    @cached_property
-    def _takes_heads(self) -> bool:
-        component, _ = self._component(self._template, Head(1), {})
-        return not component.is_live and component.takes("head")
-
-    def _built_as(self, head: Head | None) -> Component:
-        """Settle the family, which a first task's head may decide."""
-        component, _ = self._component(self._template, head, {})
-        if not component.is_live and "type" not in {**self._block, **self._template.block}:
-            self._block["type"] = component.name
-        return component
-
-    @cached_property
-    def _is_stored(self) -> bool:
-        return self._template.source is not None and stored_path(self._source) is not None
-
-    @cached_property
-    def _source(self) -> Checkpoint:
-        """The base's files, as they are."""
-        return Entry(self._template.source).weights()
-
-    @cached_property
-    def _path(self) -> str:
-        if path := stored_path(self._source):
-            return path
-        self._scratch = tempfile.TemporaryDirectory(prefix="weightsmith-")
-        folder = Path(self._scratch.name, BASE)
-        write_for_loading(self._template, self._source, self._processor, folder)
-        return str(folder)
+        return self._builder.family(entry or self._entries[BASE], head, arguments or {}, trains)
 
 
 class _UnknownNameError(InputError, KeyError):

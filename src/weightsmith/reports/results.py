@@ -61,7 +61,7 @@ class Row(Record):
 
 
 class Flag(Record):
-    kind: str  # weak_expert, below_base or data
+    kind: str  # weak_expert, below_base, data or merge
     text: str
     task: str | None = None
     row: str | None = None

@@ -37,11 +37,13 @@ def plan_merge(
     strict: bool = False,
     dry_run: bool = False,
     named: Mapping[str, Checkpoint] | None = None,
+    are_stand_ins: bool = False,
 ) -> Plan:
     """Check a recipe against its models, and raise all faults at once. Nothing is computed.
 
     `overrides` are top-level keys for every stage. A dry run reads only small samples of weights.
-    `named` gives models that the recipe may call by those names.
+    `named` gives models that the recipe may call by those names; they may be stand-ins, whose
+    values tell nothing.
     """
     for document in documents:
         if isinstance(document.data, dict):
@@ -58,7 +60,7 @@ def plan_merge(
     plans = _plan_stages(documents, loader, assume_equal, findings := Findings(strict))
     if not findings.failed and not dry_run and not all(equal(x, y) for x, y in assumed):
         plans = _plan_stages(documents, loader, equal, findings := Findings(strict))
-    for plan in [] if findings.failed else plans:
+    for plan in [] if findings.failed or are_stand_ins else plans:
         with configured(check_finite=False):  # the merge itself will name the tensor
             same = look_equal if dry_run else equal
             check_kinship(plan.cast.merged, plan.cast.base, same, findings)

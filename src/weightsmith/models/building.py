@@ -1,0 +1,143 @@
+"""Building live models for a pool: always from the base's files, then with an entry's weights."""
+
+from __future__ import annotations
+
+import copy
+import re
+import tempfile
+import warnings
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from weightsmith.config.components import Component, checked
+from weightsmith.config.composing import overlaid
+from weightsmith.errors import InputError, WeightsmithNote
+from weightsmith.models import MODELS
+from weightsmith.models.entries import Entry, plain_module
+from weightsmith.models.family import Family
+from weightsmith.models.heads import Head, Headed
+from weightsmith.models.keys import build_family, takes
+from weightsmith.weights.checkpoint import Checkpoint
+from weightsmith.weights.formats.side_files import Json
+
+
+class Builder:
+    def __init__(
+        self, base: Entry, block: str | Mapping[str, Any] | None, processor: Any, seed: int
+    ) -> None:
+        self.base = base
+        block = {"type": block} if isinstance(block, str) else dict(block or {})
+        self._block = overlaid(block, dict(base.block))
+        self._processor, self._seed = processor, seed
+        self.first_head: Head | None = None
+
+    def builds(self, entry: Entry) -> bool:
+        """Whether an entry's weights are known only once its model is built."""
+        block = self._block if entry is self.base else entry.block
+        return entry.source is None or "start_from" in block
+
+    @property
+    def takes_heads(self) -> bool:
+        return takes(self._type(Head(1)), "head")
+
+    def settle(self, head: Head | None) -> Component:
+        """Fix the family, in which a first task's head has a say, and return what builds it."""
+        self.first_head = head
+        if kind := self._type(head):
+            self._block["type"] = kind
+        return self._component(self.base, head, {})
+
+    def family(
+        self, entry: Entry, head: Head | None, arguments: Mapping[str, Any], trains: bool
+    ) -> Family:
+        component = self._component(entry, head, arguments)
+        with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
+            warnings.simplefilter("ignore", WeightsmithNote)  # that a head has random values
+            torch.default_generator.manual_seed(self._seed)
+            family = build_family(component, head, adapts=False)
+            has_base = component.is_live or component.takes("path")
+            if self.base.source is not None:
+                family.first_config = self.base.stored.config
+            if not self.builds(entry) and not (entry is self.base and has_base):
+                family = family.shaped_for(weights := entry.weights)
+                family.fill(weights)
+            if trains and not component.is_live:
+                with component.blamed():
+                    component.settings.adapt(family)
+            if family.saves_adapter:  # which must name the very base that it is trained on
+                family.saves_adapter = entry is self.base and len(self.base.stored.locations) == 1
+        return family
+
+    def _type(self, head: Head | None) -> Any:
+        return self._block.get("type") or _usual_type(self.base.stored, head)
+
+    def _component(
+        self, entry: Entry, head: Head | None, arguments: Mapping[str, Any]
+    ) -> Component:
+        block = overlaid(overlaid(self._block, dict(entry.block)), dict(arguments))
+        if isinstance(block.get("dtype"), torch.dtype):
+            block["dtype"] = str(block["dtype"]).removeprefix("torch.")
+        if not (kind := block.get("type") or self._type(head)):
+            return checked(MODELS, self._copy(block))
+        if takes(kind, "path") and self.base.source is not None:
+            block["path"] = self._path
+        return checked(MODELS, block | {"type": kind})
+
+    def _copy(self, block: Mapping[str, Any]) -> nn.Module:
+        """A live base of no known family is built by copying it."""
+        if not isinstance(self.base.source, nn.Module) or block.keys() - {"dtype"}:
+            raise InputError(
+                f"{self.base.stored.name} does not tell how to build it. Give its `type` as "
+                "`model`; `weightsmith list models` shows the names."
+            )
+        module = copy.deepcopy(plain_module(self.base.source))
+        return module.to(getattr(torch, block["dtype"])) if "dtype" in block else module
+
+    @cached_property
+    def _path(self) -> str:
+        """Libraries build from folders, so a base that has none is given one."""
+        if len((checkpoint := self.base.stored).locations) == 1:
+            name, revision, _ = checkpoint.locations[0]
+            return f"{name}@{revision}" if revision else name
+        self._scratch = tempfile.TemporaryDirectory(prefix="weightsmith-")
+        folder, live = Path(self._scratch.name, "base"), self.base.source
+        live = live.backbone if isinstance(live, Headed) else live
+        if own := getattr(live, "pretrained_cfg", None):  # timm's
+            config = {"architecture": own["architecture"], "pretrained_cfg": own}
+            checkpoint = replace(checkpoint, config=config)
+        checkpoint.save(folder, fsync=False, allow_nonfinite=True)
+        if self._processor is not None:
+            self._processor.save_pretrained(folder)
+        elif hasattr(live, "save_pretrained"):
+            from weightsmith.models.live import save_inputs_of
+
+            save_inputs_of(live, folder)
+        return str(folder)
+
+
+def _usual_type(checkpoint: Checkpoint, head: Head | None) -> str | None:
+    """The family that a model's files suggest."""
+    config: Json = checkpoint.config or {}
+    kind = "".join(config.get("architectures") or ())
+    if "open_clip_config.json" in checkpoint.files:
+        return "open_clip"
+    if "model_type" not in config:
+        return "timm" if "architecture" in config else None
+    if head and head.is_dense:
+        return "dense"
+    if config["model_type"] in ("clip", "clip_vision_model"):
+        return "clip_vision"
+    if "num_channels" in config:
+        return "image_classifier"
+    writes = re.search("CausalLM|LMHeadModel|ConditionalGeneration", kind)
+    if kind.endswith("ForSequenceClassification") or (writes and head):
+        return "sequence_classifier"
+    if writes:
+        return "seq2seq_lm" if config.get("is_encoder_decoder") else "causal_lm"
+    return "text_encoder"
