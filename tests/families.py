@@ -74,11 +74,12 @@ def splits(rows):
     }
 
 
-def words(count=48, seed=0):
-    random, found = np.random.default_rng(seed), {}
-    while len(found) < count:
+def words(count=48, part=0):
+    """Other parts have other words."""
+    random, found = np.random.default_rng(0), {}
+    while len(found) < count * (part + 1):
         found["".join(random.choice(list("abcdef"), random.integers(2, 9)))] = None
-    return list(found)
+    return list(found)[-count:]
 
 
 def text_tasks():
@@ -93,9 +94,9 @@ def text_tasks():
     return {
         name: {
             "type": "regression" if name == "length" else "classification",
-            "data": splits([{"text": word, "label": rule(word)} for word in words(seed=seed)]),
+            "data": splits([{"text": word, "label": rule(word)} for word in words(part=part)]),
         }
-        for seed, (name, rule) in enumerate(rules.items())
+        for part, (name, rule) in enumerate(rules.items())
     }
 
 
@@ -105,12 +106,12 @@ def writing_tasks(kind):
         name: {
             "type": kind,
             "data": splits(
-                [{"prompt": word, "completion": rule(word)} for word in words(24, seed)]
+                [{"prompt": word, "completion": rule(word)} for word in words(24, part)]
             ),
             "metrics": ["perplexity", "exact_match"],
             "max_new_tokens": 4,
         }
-        for seed, (name, rule) in enumerate(rules.items())
+        for part, (name, rule) in enumerate(rules.items())
     }
 
 

@@ -21,7 +21,7 @@ from weightsmith.config.composing import compose
 from weightsmith.config.spec import validate
 from weightsmith.data.settings import LoaderSettings
 from weightsmith.evaluation.settings import Scoring
-from weightsmith.experiments.settings import Experiment
+from weightsmith.experiments.settings import ExperimentConfig
 from weightsmith.merging.methods import METHODS
 from weightsmith.merging.recipe.schema import Recipe
 from weightsmith.models.keys import Lora
@@ -113,7 +113,7 @@ def test_the_experiment_pages_have_every_key_and_metric():
     text = "".join(
         (ROOT / "docs" / name).read_text() for name in ("experiments.md", "evaluation.md")
     )
-    keys = [*Experiment.key_names(), *Scoring.key_names(), *METRICS]
+    keys = [*ExperimentConfig.key_names(), *Scoring.key_names(), *METRICS]
     assert [key for key in keys if f"`{key}`" not in text] == []
 
 
@@ -121,7 +121,7 @@ def test_the_experiment_pages_have_every_key_and_metric():
     "file", sorted((ROOT / "examples/experiments").iterdir()), ids=lambda x: x.name
 )
 def test_the_shipped_experiments_have_valid_keys(file):
-    for entry in validate(Experiment, compose(file)).merges.values():
+    for entry in validate(ExperimentConfig, compose(file)).merges.values():
         assert set(entry.get("parameters", ())) <= set(METHODS[entry["merge_method"]].key_names())
 
 

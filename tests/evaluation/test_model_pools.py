@@ -103,7 +103,7 @@ def test_nothing_changes_a_live_module(real, tmp_path):
     pool = ws.ModelPool(base, experts)
     tasks = families.writing_tasks("causal_lm")
     merged = pool.merge("linear")
-    ws.TaskPool(tasks, pool, resamples=0).evaluate(merged=merged)
+    ws.TaskPool(tasks, pool, resamples=0).evaluate({"merged": merged})
     ws.run(base=base, experts=experts, tasks=tasks, merges={"a": "ties"}, out=tmp_path, quiet=True)
     for now, then in zip([base, *experts.values()], before, strict=True):
         same(now, then)

@@ -35,7 +35,7 @@ def test_scores_relative_scores_and_paired_intervals():
     base, expert, near = reader(0.5), reader(0.1), reader(0.45)
     pool = ws.ModelPool(base, {"a": expert})
     results = ws.TaskPool({"a": points()}, pool, resamples=4000).evaluate(
-        near=near, half=pool.base + 0.5 * (pool["a"] - pool.base)
+        {"near": near, "half": pool.base + 0.5 * (pool["a"] - pool.base)}
     )
     assert [row.name for row in results.rows] == ["base", "experts", "half", "near"]
     assert results["half"].mean == hits(reader(0.3)).mean()
@@ -59,7 +59,7 @@ def test_weak_experts_and_tasks_left_below_the_base_are_flagged():
         reader(0.3), {"good": reader(0), "weak": reader(0.6), "even": reader(0.295)}
     )
     tasks = {"good": points(), "weak": points(other), "even": points(other), "alone": points(other)}
-    results = ws.TaskPool(tasks, pool).evaluate(better=reader(0.1), worse=reader(0.9))
+    results = ws.TaskPool(tasks, pool).evaluate({"better": reader(0.1), "worse": reader(0.9)})
     assert [(flag.kind, flag.task or flag.row) for flag in results.flags] == [
         ("weak_expert", "weak"),
         ("weak_expert", "even"),
@@ -88,7 +88,7 @@ def test_functions_and_own_tasks_score_too():
         "own": Sure({"test": POINTS}),
         "plain": Plain({"test": POINTS}),
     }
-    results = ws.TaskPool(tasks, ws.ModelPool(reader(0.5))).evaluate(model=model)
+    results = ws.TaskPool(tasks, ws.ModelPool(reader(0.5))).evaluate({"model": model})
     loss = torch.nn.functional.cross_entropy(model(POINTS.tensors[0]), POINTS.tensors[1])
     assert results["model"].scores == pytest.approx(
         {
@@ -134,7 +134,7 @@ def test_texts_are_tokenised_once_sorted_and_scored_on_one_model_with_no_file(re
     merged = pool.merge("ties", density=0.5)
     monkeypatch.setattr(ws.Checkpoint, "save", None)
     task = Watched({"test": [{"text": text} for text in texts]})
-    results = ws.TaskPool({"text": task}, pool, resamples=0).evaluate(merged=merged)
+    results = ws.TaskPool({"text": task}, pool, resamples=0).evaluate({"merged": merged})
     assert (seen, len(models)) == (texts, 1)
     last = [width for batch in widths[-(len(widths) // 3) :] for width in batch]
     assert last == sorted(last, reverse=True) != []
@@ -165,7 +165,11 @@ def test_a_model_of_another_shape_or_vocabulary_is_scored_as_itself(real, tmp_pa
         "swapped": tmp_path / "swapped",
         "gpt2": real["gpt2"],
     }
-    results = ws.TaskPool({"text": task}, pool, resamples=0).evaluate(models, again=real["llama"])
+    results = (tasks := ws.TaskPool({"text": task}, pool, resamples=0)).evaluate(
+        models | {"again": real["llama"]}
+    )
+    with torch.no_grad():  # and straight after a model of another shape
+        assert tasks.evaluate(deep)["model 1"].mean == results["deep"].mean
     for name, path in (
         models | {"deep": deep.save(tmp_path / "deep"), "again": real["llama"]}
     ).items():
@@ -191,9 +195,7 @@ def test_an_experts_classes_are_matched_by_name(real, tmp_path):
     task = families.text_tasks()["first"]
     expert = classifier(real, tmp_path / "a", ["MIDDLE", "other", "Early", "late"])
     pool = ws.ModelPool(real["distilbert"], {"first": expert}, model="sequence_classifier")
-    rows = task["data"]["test"] = [
-        row for split in ("valid", "test") for row in task["data"][split]
-    ]
+    rows = task["data"]["test"] = task["data"]["test"] + task["data"].pop("valid")
     predicted = transformers.pipeline("text-classification", expert)([row["text"] for row in rows])
     expected = np.mean(
         [x["label"].lower() == row["label"] for x, row in zip(predicted, rows, strict=True)]
@@ -219,11 +221,17 @@ def test_no_model_gets_a_score_that_is_not_its_own(real):
         ws.TaskPool(tasks, pool).evaluate()
     probed = ws.TaskPool(tasks, pool, head="frozen_probe")
     with pytest.raises(ws.InputError, match=r"only the model has 2 tensors: .*ffn.lin1"):
-        probed.evaluate(part=pool.base.select("*", exclude="*lin1*"))
+        probed.evaluate({"part": pool.base.select("*", exclude="*lin1*")})
     with pytest.raises(ws.NonFiniteError, match=r"The task has_a, with .*: The model gives NaNs"):
-        probed.evaluate(huge=pool.base * 1e30)
-    results = probed.evaluate(same=pool.base)
+        probed.evaluate({"huge": pool.base * 1e30})
+    results = probed.evaluate({"same": pool.base})
     assert results["same"].scores == results["base"].scores
+
+
+def test_images_are_fed_in_the_models_type(real):
+    pool = ws.ModelPool(real["resnet"], model={"dtype": "bfloat16"})
+    tasks = ws.TaskPool({"a": families.image_tasks()["colour"]}, pool, head="frozen_probe")
+    assert tasks.evaluate()["base"].mean > 0.8
 
 
 def test_data_that_would_mislead_is_reported():
@@ -238,7 +246,7 @@ def test_data_that_would_mislead_is_reported():
         [str(each.message) for each in caught]
         == [flag.text for flag in tasks.evaluate().flags]
         == [
-            "a: The training data holds 1 input of the 2 in the test split, so the scores may be "
+            "a: The train split holds 1 input of the 2 in the test split, so the scores may be "
             "too high. The first is sample 0 and sample 3.",
             "a: No training sample has the label '1', which is in test.",
         ]

@@ -126,6 +126,7 @@ def test_what_a_run_leaves(file):
     )
 
 
+@pytest.mark.filterwarnings("ignore::weightsmith.errors.WeightsmithNote")
 def test_only_stages_whose_inputs_have_changed_run_again(file):
     first, every = run(file), ("train", "merge", "score")
     again = run(file)
@@ -146,7 +147,7 @@ def test_only_stages_whose_inputs_have_changed_run_again(file):
         data.write("9,0,0,0,one\n")
     assert ran(run(file), *every) == [f"score {x}" for x in ("base", "experts", "average", "ties")]
     with open("least/train.csv", "a") as data:
-        data.write("9,0,0,0,1\n")
+        data.write("8,0,0,0,1\n")
     assert ran(run(file), "train", "merge") == ["train least", "merge average", "merge ties"]
     assert ran(run(file, "tasks.most.train.optimizer.eps=1e-6"), "train") == ["train most"]
     assert ran(run(file, "seed=1"), "train") == ["train most", "train least"]
@@ -188,10 +189,12 @@ def test_an_interrupted_run_carries_on_to_the_same_result(number, file):
         while not Path("waiting").exists():
             assert process.poll() is None
             time.sleep(0.02)
-        with pytest.raises(ws.InputError, match="Another run is working in out"):
-            run(file)
-        process.send_signal(number)
-        Path("waiting").unlink()
+        try:
+            with pytest.raises(ws.InputError, match="Another run is working in out"):
+                run(file)
+        finally:
+            process.send_signal(number)
+            Path("waiting").unlink()
     assert process.returncode in (128 + number, -number)
     done = tiny.command(*arguments, env=env)
     assert "Already trained: most" in done.stderr
@@ -241,6 +244,8 @@ def test_a_failed_merge_is_reported_and_names_stay_text(file, visit):  # noqa: F
         ("features: 8", "feature: 8", r"line 1: .*'features'"),
         ("[4, 16", "[5, 16", r"The task most: The model cannot take a batch"),
         ("  average:", "  Base:", r"line 10: The name 'base' is taken"),
+        ("method: linear", "method: linear, models: [mots]", "The experts are: most, least"),
+        ("path: most}", "path: most}, metrics: [binary_f1]", "for two classes, not 3"),
         ("merges:", "merge:", r"line 9: .*'merges'"),
     ],
 )

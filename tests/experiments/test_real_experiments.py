@@ -50,7 +50,7 @@ def test_a_published_classifier_as_the_expert(tmp_path):
     base = "distilbert/distilbert-base-uncased"
     task = {"type": "classification", "data": {"test": [*REVIEWS.items()]}}
     tasks = {"mood": {**task, "expert": f"{base}-finetuned-sst-2-english"}}
-    results, model = run(tmp_path, base=base, model="sequence_classifier", tasks=tasks)
+    results, model = run(tmp_path, base=base, tasks=tasks)
     assert (results["experts"].mean, results["half"].mean) == (1, 1)
     assert model.predict("mood", [*REVIEWS]) == [*REVIEWS.values()]
 

@@ -34,7 +34,7 @@ def test_a_lazy_merge_scores_as_lm_eval_scores_its_folder(real, tmp_path):
     }
     pool = ws.ModelPool(real["llama"], {"letters": tiny.tuned(tiny.loaded(real["llama"]), 1, 0.5)})
     merged = pool.base + 0.5 * (pool["letters"] - pool.base)
-    results = ws.TaskPool({"letters": task}, pool).evaluate(merged=merged)
+    results = ws.TaskPool({"letters": task}, pool).evaluate({"merged": merged})
 
     expected = lm_eval.simple_evaluate(
         "hf",

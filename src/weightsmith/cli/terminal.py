@@ -34,7 +34,12 @@ def show(lines: list[str]) -> None:
 
 
 def show_warning(quiet: bool) -> Callable[..., None]:
+    said: set[str] = set()
+
     def display(message: Warning | str, category: type[Warning], *_: Any, **__: Any) -> None:
+        if str(message) in said:
+            return
+        said.add(str(message))
         if not issubclass(category, WeightsmithNote):
             say("warning", str(message))
         elif not quiet:

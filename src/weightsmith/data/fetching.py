@@ -15,6 +15,8 @@ from weightsmith.data.settings import Tolerance
 from weightsmith.data.splits import sample_id
 from weightsmith.errors import InputError
 
+TOLERANCE_ADVICE = ", or let the loader go on past a few with `bad_samples: {budget: 10}`."
+
 
 class Job(NamedTuple):
     key: int  # seeds all that is random in it
@@ -80,8 +82,8 @@ class Fetcher:
         """The sample on another try, or one in its place, or none."""
         if (tolerance := self.tolerance) is None:
             raise InputError(
-                f"Cannot load {sample_id(self.dataset, index)}: {_cause(error)} Mend or remove it, "
-                "or let the loader go on past a few with `bad_samples: {budget: 10}`."
+                f"Cannot load {sample_id(self.dataset, index)}: {_cause(error)} Mend or remove it"
+                + TOLERANCE_ADVICE
             ) from error
         # The budget is kept by the main process. This bound only ends a hopeless search.
         for substitution in range(tolerance.budget + 2):

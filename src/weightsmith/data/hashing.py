@@ -14,7 +14,6 @@ from weightsmith.weights.live import raw_bytes
 
 
 def add_to(digest: Any, value: Any) -> None:
-    """Objects of no known kind add nothing."""
     if isinstance(value, str | float | int | np.generic | None):
         digest.update(f"{value.item() if isinstance(value, np.generic) else value!a},".encode())
     elif isinstance(value, torch.Tensor):
@@ -31,6 +30,13 @@ def add_to(digest: Any, value: Any) -> None:
         digest.update(b";")
     elif dataclasses.is_dataclass(value):
         add_to(digest, [getattr(value, field.name) for field in dataclasses.fields(value)])
+    elif " at 0x" not in (text := repr(value)):  # an address would differ in every process
+        digest.update(ascii(text).encode())
+    elif not callable(value):
+        parts = getattr(value, "__dict__", {}).values()
+        add_to(
+            digest, [x for x in parts if isinstance(x, str | float | int) or hasattr(x, "shape")]
+        )
 
 
 def hash_of(value: Any) -> bytes:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from contextlib import closing
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ import torch
 from weightsmith.config.components import checked
 from weightsmith.data import COLLATORS
 from weightsmith.data.collation import bytes_in, to_device
+from weightsmith.data.fetching import TOLERANCE_ADVICE
 from weightsmith.data.settings import LoaderSettings
 from weightsmith.data.splits import Phase
 from weightsmith.errors import InputError
@@ -45,9 +45,13 @@ class Prepared:
         loader = self._task._loader_of(
             self._dataset, Phase.TEST, settings, self._seed, self._device
         )
-        with closing(loader):
+        try:
             for fetched in loader.epoch(0):
                 yield from fetched.batches
+        except InputError as error:
+            raise InputError(str(error).replace(TOLERANCE_ADVICE, ".")) from error
+        finally:
+            loader.close()
 
     def _keeping(self) -> Iterator[Any]:
         kept: list[Any] = []

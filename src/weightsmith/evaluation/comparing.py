@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import datetime
+import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cache
 from importlib import metadata
 from platform import python_version
 from typing import Any
@@ -19,6 +21,7 @@ from weightsmith.tasks.metrics import Observations
 from weightsmith.weights.dtypes import Array
 
 _LIBRARIES = "torch", "transformers", "peft", "numpy", "scikit-learn", "timm", "open_clip_torch"
+_WITHOUT_UNITS = "perplexity", "angle_error"  # of the data's own, unlike a mean absolute error
 
 
 @dataclass(frozen=True)
@@ -26,21 +29,30 @@ class Scored:
     """One model on one task."""
 
     metrics: dict[str, float]  # the first counts
+    higher_is_better: bool
     samples: int | None
     draws: Array  # the score, and then the score on each resample, or NaNs if there are none
 
 
-def scored(card: Scorecard, observed: Observations, resamples: int, seed: int) -> Scored:
+def scored(card: Scorecard, observed: Observations, resamples: int, seed: int, task: str) -> Scored:
     metrics = card.scores(observed)
     name = next(iter(metrics))
     draws = np.full(1 + resamples, np.nan)
     draws[0], samples = metrics[name], card.samples(observed, name)
     if samples and samples > 1:
-        # The same rows for every model, and for tasks on the same images, as NYUv2's are.
-        random = np.random.RandomState([seed % 2**32, samples])
+        # The same rows for every model, and for tasks that may be on the same inputs, as NYUv2's
+        # are. Between unrelated tasks that does no harm, unless their files are sorted alike.
+        own = zlib.crc32(task.encode()) if _is_sorted(observed.get("target")) else 0
+        random = np.random.RandomState([seed % 2**32, samples, own])
         for number in range(1, len(draws)):
             draws[number] = card.score(observed, name, random.randint(samples, size=samples))
-    return Scored(metrics, samples, draws)
+    return Scored(metrics, card.higher_is_better(observed, name), samples, draws)
+
+
+def _is_sorted(targets: Array | None) -> bool:
+    if targets is None or targets.ndim > 1 or targets.dtype.kind != "i":
+        return False
+    return bool(np.count_nonzero(np.diff(targets)) < len(np.unique(targets)))
 
 
 class Comparison:
@@ -49,16 +61,17 @@ class Comparison:
     def __init__(
         self,
         rows: Mapping[str, Mapping[str, Scored]],
-        cards: Mapping[str, Scorecard],
         with_experts: set[str],
     ) -> None:
         self._rows = rows
         self._with_experts = with_experts
-        self.tasks = {task: self._facts(task, card) for task, card in cards.items()}
+        self.tasks = {task: self._facts(task) for task in rows[BASE]}
         facts = self.tasks.values()
         self.relative_to = EXPERTS if EXPERTS in rows else BASE
         self.has_mean = len({x.higher_is_better for x in facts}) == 1 and (
-            all(x.is_fraction for x in facts) or len({x.metric for x in facts}) == 1
+            all(x.is_fraction for x in facts)
+            or len(facts) == 1
+            or any(all(x.metric == metric for x in facts) for metric in _WITHOUT_UNITS)
         )
         sign = 1 if not self.has_mean or all(x.higher_is_better for x in facts) else -1
         others = [name for name in rows if name not in (BASE, EXPERTS)]
@@ -85,12 +98,12 @@ class Comparison:
                 text = f"{name} is worse than the base on {listing(below, 8)}."
                 yield Flag(kind="below_base", row=name, text=text)
 
-    def _facts(self, task: str, card: Scorecard) -> TaskFacts:
+    def _facts(self, task: str) -> TaskFacts:
         base = self._rows[BASE][task]
         metric, values = next(iter(base.metrics)), [x[task].draws[0] for x in self._rows.values()]
         return TaskFacts(
             metric=metric,
-            higher_is_better=card.higher_is_better(metric),
+            higher_is_better=base.higher_is_better,
             is_fraction=is_fraction(metric, values),
             samples=base.samples,
         )
@@ -163,11 +176,12 @@ def _difference(ours: Array, theirs: Array) -> Difference:
 
 
 def provenance() -> dict[str, Any]:
-    installed = {}
-    for library in (*_LIBRARIES, "lm_eval"):
-        for found in metadata.distributions(name=library):
-            installed[library] = found.version
-    return {
-        "created": datetime.datetime.now(datetime.UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
-        "versions": {"weightsmith": VERSION, "python": python_version(), **installed},
-    }
+    now = datetime.datetime.now(datetime.UTC)
+    return {"created": now.strftime("%Y-%m-%dT%H:%M:%SZ"), "versions": library_versions()}
+
+
+@cache
+def library_versions() -> dict[str, str]:
+    names = (*_LIBRARIES, "lm_eval")
+    installed = {name: x.version for name in names for x in metadata.distributions(name=name)}
+    return {"weightsmith": VERSION, "python": python_version(), **installed}

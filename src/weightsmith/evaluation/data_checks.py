@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from itertools import takewhile
+from typing import Any, NamedTuple
 
 from weightsmith.data.hashing import hash_of
 from weightsmith.data.randomness import HeldGenerators, seed_host
@@ -15,30 +15,64 @@ from weightsmith.tasks.supervised import Classification
 from weightsmith.tasks.task import Task
 
 
-@dataclass
-class DataFacts:
-    hashes: dict[str, str] = field(default_factory=dict)  # by split; a stream has none
-    doubts: list[str] = field(default_factory=list)
+class Reading(NamedTuple):
+    task: Task
+    hashes: dict[str, str]  # by split; a stream has none
+    inputs: dict[Phase, dict[bytes, int]]  # each input's hash, and its first place
 
 
-def check_data(task: Task, scored: Phase) -> DataFacts:
-    facts = DataFacts()
-    inputs: dict[Phase, dict[bytes, int]] = {}
+def read_data(task: Task) -> Reading:
+    reading = Reading(task, {}, {})
     for phase in Phase if task.data else ():
         if (dataset := getattr(task.data, phase)) is None or is_stream(dataset):
             continue
         if not len(dataset):
             raise InputError(f"The {phase} split is empty. Fill it, or leave it out.")
-        whole, inputs[phase] = hashlib.sha256(), {}
+        whole, places = hashlib.sha256(), reading.inputs.setdefault(phase, {})
+        if classes := getattr(dataset, "classes", None):  # what its numbers stand for
+            whole.update(hash_of(classes))
         for index, sample in _samples(dataset):
             whole.update(hash_of(sample))
-            if phase in (Phase.TRAIN, scored):
-                inputs[phase].setdefault(hash_of(_input(task, sample)), index)
-        facts.hashes[str(phase)] = whole.hexdigest()
-    if scored is not Phase.TRAIN and inputs.keys() >= {Phase.TRAIN, scored}:
-        facts.doubts += _shared(task, scored, inputs)
-        facts.doubts += _unseen(task, scored) if isinstance(task, Classification) else []
-    return facts
+            places.setdefault(hash_of(_input(task, sample)), index)
+        reading.hashes[str(phase)] = whole.hexdigest()
+    return reading
+
+
+def doubts_about(name: str, readings: Mapping[str, Reading], scored: Phase) -> Iterator[str]:
+    """A merge has learnt from every task, and validation data may have chosen its checkpoints."""
+    own = readings[name]
+    yield from _other_orders(own.task, readings)
+    if scored is Phase.TRAIN or scored not in own.inputs:
+        return
+    held, seen = own.inputs[scored], set()
+    for other, reading in {name: own, **readings}.items():
+        for phase in (x for x in reading.inputs if x not in (scored, Phase.TEST)):
+            both = [key for key in held if key in reading.inputs[phase] and key not in seen]
+            seen.update(both)
+            if both:
+                ours = sample_id(getattr(own.task.data, scored), held[both[0]])
+                theirs = sample_id(
+                    getattr(reading.task.data, phase), reading.inputs[phase][both[0]]
+                )
+                yield (
+                    f"The {phase} split{f' of {other}' * (other != name)} holds "
+                    f"{counted(len(both), 'input')} of the {len(held):,} in the {scored} split, so "
+                    f"the scores may be too high. The first is {ours} and {theirs}."
+                )
+    if isinstance(own.task, Classification) and Phase.TRAIN in own.inputs:
+        yield from _unseen(own.task, scored)
+
+
+def _other_orders(task: Task, readings: Mapping[str, Reading]) -> Iterator[str]:
+    """Features go to the model by position. Of two tasks that disagree, the later is told."""
+    ours = list(task._input_keys)
+    for name, other in takewhile(lambda item: item[1].task is not task, readings.items()):
+        if (theirs := list(other.task._input_keys)) != ours and set(theirs) == set(ours):
+            yield (
+                f"Its input columns are in another order than those of {name}, so the model gets "
+                f"them mixed up. Set its `input` to [{listing(theirs, 12)}]."
+            )
+            return
 
 
 def _samples(dataset: Any) -> Iterator[tuple[int, Any]]:
@@ -52,38 +86,21 @@ def _samples(dataset: Any) -> Iterator[tuple[int, Any]]:
 
 
 def _input(task: Task, sample: Any) -> Any:
-    keys = getattr(task, "_input_keys", None)
+    keys = task._input_keys
     if keys and isinstance(sample, Mapping):
         return [_plain(sample.get(key)) for key in keys]
     return [_plain(sample[key]) for key in keys] if keys else sample
 
 
 def _plain(value: Any) -> Any:
-    """Letter case and spacing do not make another example, and nor does an image's file name."""
-    if isinstance(value, str):
-        return " ".join(value.casefold().split())
-    return value.get("bytes") or value if isinstance(value, dict) else value
+    """Letter case and spacing do not make another example."""
+    return " ".join(value.casefold().split()) if isinstance(value, str) else value
 
 
-def _shared(task: Task, scored: Phase, inputs: dict[Phase, dict[bytes, int]]) -> list[str]:
-    train, held = inputs[Phase.TRAIN], inputs[scored]
-    if not (both := [key for key in held if key in train]):
-        return []
-    places = (sample_id(getattr(task.data, x), inputs[x][both[0]]) for x in (scored, Phase.TRAIN))
-    return [
-        f"The training data holds {counted(len(both), 'input')} of the {len(held):,} in the "
-        f"{scored} split, so the scores may be too high. The first is {' and '.join(places)}."
-    ]
-
-
-def _unseen(task: Classification, scored: Phase) -> list[str]:
+def _unseen(task: Classification, scored: Phase) -> Iterator[str]:
     """A label that is no class at all is refused when the task meets its model."""
-    found = []
-    for phase in Phase.TRAIN, scored:
-        values = column(getattr(task.data, phase), task._target_keys[0])
-        if values is None or not task.labels:
-            return []
-        found.append(task._labels_in(values))
-    if not (unseen := [label for label in task.labels if label in found[1] - found[0]]):
-        return []
-    return [f"No training sample has the label {listing(map(repr, unseen))}, which is in {scored}."]
+    columns = [column(getattr(task.data, x), task._target_keys[0]) for x in (Phase.TRAIN, scored)]
+    if task.labels and None not in columns:
+        trained, held = (task._labels_in(values or ()) for values in columns)
+        if unseen := [repr(label) for label in task.labels if label in held - trained]:
+            yield f"No training sample has the label {listing(unseen)}, which is in {scored}."

@@ -15,11 +15,13 @@ from weightsmith.data.collation import batch_size_of
 from weightsmith.errors import InputError, NonFiniteError
 from weightsmith.tasks import METRICS
 from weightsmith.tasks.metrics import Metric, Observations, is_higher_better
+from weightsmith.tasks.outside import Scores
 from weightsmith.tasks.task import Observing, Task
 from weightsmith.weights.dtypes import Array
 
 # A task's own scores are kept as sums and weights, under one of these prefixes.
 _BY_SAMPLE, _WHOLE = "sample:", "whole:"
+_LOWER = "lower is better"  # the names of the scores that say so themselves
 _FRACTIONS = "accuracy", "acc", "f1", "matthews", "pearson", "spearman", "match", "miou"
 _SHOWN_TOO = {"accuracy": ("f1", "matthews"), "mae": ("mse", "pearson", "spearman")}
 
@@ -74,7 +76,7 @@ class Observer:
 
 def observations_of(scores: Mapping[str, Any]) -> Observations:
     """From what a task's own `evaluate` gave: a number, or one for each sample."""
-    observed = {}
+    observed = {_LOWER: np.array(scores.lower, str)} if isinstance(scores, Scores) else {}
     for name, value in scores.items():
         try:
             values = _array(value).astype(float)
@@ -99,8 +101,9 @@ class Scorecard:
         is_own = self.has_own and (task.monitor != "loss" or not self.metrics)
         self.name = task.monitor if is_own else self.metrics[0].name
 
-    def higher_is_better(self, name: str) -> bool:
+    def higher_is_better(self, observed: Observations, name: str) -> bool:
         known = {metric.name: metric.higher_is_better for metric in self.metrics}
+        known |= {name: name not in observed[_LOWER]} if _LOWER in observed else {}
         return known.get(name, is_higher_better(name))
 
     def scores(self, observed: Observations) -> dict[str, float]:

@@ -1,63 +1,39 @@
-"""`ws.Predictor`: using a merge that an experiment has left, and the files that this needs."""
+"""`ws.Predictor`: using a merge that an experiment has left."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
-from pydantic import ConfigDict, Field, PositiveInt
 from torch.nn import functional
 
 from weightsmith.config.choices import unknown
 from weightsmith.config.components import build_block
-from weightsmith.config.documents import Document
-from weightsmith.config.spec import Spec, validate
 from weightsmith.data import TRANSFORMS
 from weightsmith.data.collation import pad, to_device
 from weightsmith.data.transforms import is_image, to_tensor
-from weightsmith.errors import InputError
+from weightsmith.errors import InputError, NonFiniteError, listing
+from weightsmith.evaluation.manifest import (
+    PREDICTOR_FILE,
+    TaskUse,
+    head_file,
+    read_manifest,
+    without_loaders,
+)
 from weightsmith.models.devices import find_device
+from weightsmith.models.family import Inputs
 from weightsmith.models.heads import FittedHead
 from weightsmith.models.pool import ModelPool
 from weightsmith.tasks.dense import as_image, scaled_to
 from weightsmith.tasks.generation import written
-from weightsmith.text import file_name
-from weightsmith.weights.formats.side_files import content, read_json
+from weightsmith.weights.formats.side_files import content
 from weightsmith.weights.loading import load
 
-PREDICTOR_FILE = "predictor.json"
-FORMAT = 1
 _DENSE = "segmentation", "depth", "surface_normals"
-# These go to outside loaders, which can be told to run code, so a file may not set them.
-_OF_LOADERS = "options", "processor"
-
-
-def head_file(task: str) -> str:
-    return f"heads/{file_name(task)}.safetensors"
-
-
-class TaskUse(Spec):
-    """What it takes to predict for a task, without its data."""
-
-    model_config = ConfigDict(extra="ignore")
-
-    kind: str = ""
-    labels: tuple[str, ...] | None = None
-    preprocess: tuple[Any, ...] = ()
-    prefix: str = ""
-    separator: str = ""
-    max_new_tokens: PositiveInt = 128
-    until: tuple[str, ...] = ()
-
-
-class Manifest(Spec):
-    model_config = ConfigDict(extra="ignore")
-
-    format: int = FORMAT
-    model: dict[str, Any] | None = None  # none for a live module
-    tasks: dict[str, TaskUse] = Field(min_length=1)
+_WRITING = "causal_lm", "seq2seq", "lm_eval"
 
 
 class Predictor:
@@ -70,16 +46,10 @@ class Predictor:
         self, path: str | os.PathLike[str], *, model: Any = None, device: str = "auto"
     ) -> None:
         checkpoint = load(path)
-        if (file := checkpoint.files.get(PREDICTOR_FILE)) is None:
+        if (manifest := read_manifest(checkpoint)) is None:
             raise InputError(
                 f"{path} has no {PREDICTOR_FILE}. Name one of the merges of `weightsmith run`."
             )
-        stored, label = read_json(file), f"{path}/{PREDICTOR_FILE}"
-        if isinstance(stored.get("format"), int) and stored["format"] > FORMAT:
-            raise InputError(
-                f"{label} is in format {stored['format']}. Upgrade weightsmith for it."
-            )
-        manifest = validate(Manifest, Document(stored, label))
         self._uses, self._device = manifest.tasks, find_device(device)
         self._heads = {
             name: FittedHead.from_bytes(content(head), f"{path}/{head_file(name)}")
@@ -106,29 +76,51 @@ class Predictor:
         """Each task's name, and the classes that it has."""
         return {name: use.labels for name, use in self._uses.items()}
 
-    def predict(self, task: str, inputs: Sequence[Any], *, batch_size: int = 32) -> list[Any]:
-        """A label, number, text or map for each input: a text, a pair of texts, a chat, a PIL
-        image or an array. For a task of your own, it is the model's output."""
+    def module(self, task: str) -> torch.nn.Module:
+        """The one live model, with this task's head until another task is asked for."""
         if task not in self._uses:
             raise unknown("task", task, self._uses)
-        if isinstance(inputs, str) or not hasattr(inputs, "__len__"):
-            raise InputError("`inputs` is a list. Put a single one in brackets.")
         if task in self._heads:
             self._family.set_head(self._heads[task])
-        use, inputs = self._uses[task], list(inputs)
+        return self._family.module
+
+    def predict(self, task: str, inputs: Any, *, batch_size: int = 32) -> list[Any]:
+        """A label, number, text or map for each input: a text, a pair of texts, a chat, a PIL
+        image, an array, or a table's row. For a task of your own, it is the model's output."""
+        self.module(task)
+        if own := self._uses[task].own_code:
+            raise InputError(
+                f"The task {task} was fed by {own}'s own code, which is not saved. Feed "
+                f"`.module({task!r})` in the same way."
+            )
+        if isinstance(inputs, str) or not hasattr(inputs, "__len__"):
+            raise InputError("`inputs` is a list. Put a single one in brackets.")
+        use, results = self._uses[task], []
+        rows = (
+            inputs.to_dict("records")
+            if hasattr(inputs, "iloc") and inputs.ndim == 2
+            else list(inputs)
+        )
         steps = [build_block(TRANSFORMS, _written(step)) for step in use.preprocess]
-        results: list[Any] = []
-        for start in range(0, len(inputs), batch_size):
-            values = [_as_tensor(value, use) for value in inputs[start : start + batch_size]]
-            for step in steps:
-                values = [step(value) for value in values]
-            with torch.no_grad():
-                results += self._answers(use, values)
+        for start in range(0, len(rows), batch_size):
+            try:
+                values = [
+                    _as_input(x, use, self._family.inputs) for x in rows[start : start + batch_size]
+                ]
+                for step in steps:
+                    values = [step(value) for value in values]
+                with torch.no_grad():
+                    results += list(self._answers(use, values))
+            except (InputError, torch.OutOfMemoryError):
+                raise
+            except (RuntimeError, TypeError, ValueError) as error:
+                form = f" Each is a row of {listing(use.columns, 12)}." if use.columns else ""
+                raise InputError(f"The model cannot take these inputs: {error}.{form}") from error
         return results
 
     def _answers(self, use: TaskUse, values: list[Any]) -> Iterator[Any]:
         model, inputs = self._family.module, self._family.inputs
-        if use.kind in ("causal_lm", "seq2seq", "lm_eval"):
+        if use.kind in _WRITING:
             prompts = [self._prompt(use, value) for value in values]
             yield from written(model, inputs, prompts, use.max_new_tokens, use.until)
         elif use.kind in _DENSE:
@@ -151,7 +143,9 @@ class Predictor:
         batch = pad([*map(inputs, values)], {"input_ids": getattr(inputs, "pad_id", 0)})
         batch = to_device(batch, self._device)
         output = model(**batch) if isinstance(batch, dict) else model(batch)
-        return getattr(output, "logits", output)
+        if (output := getattr(output, "logits", output)).isnan().any():
+            raise NonFiniteError("The model gives NaNs. Check the inputs for missing values.")
+        return output
 
     def _prompt(self, use: TaskUse, value: Any) -> list[int]:
         tokenizer = self._family.inputs.tokenizer
@@ -166,25 +160,25 @@ class Predictor:
         return ids[:-1] if is_closed else ids
 
 
-def without_loaders(block: Any) -> Any:
-    if isinstance(block, Mapping):
-        return {key: without_loaders(x) for key, x in block.items() if key not in _OF_LOADERS}
-    return [*map(without_loaders, block)] if isinstance(block, list) else block
-
-
-def _as_tensor(value: Any, use: TaskUse) -> Any:
-    if use.kind in _DENSE:
+def _as_input(value: Any, use: TaskUse, inputs: Inputs) -> Any:
+    if isinstance(value, Mapping) and not is_image(value):
+        row = {str(key).strip().lower(): part for key, part in value.items()}
+        if not use.columns or not row.keys() >= {name.lower() for name in use.columns}:
+            raise InputError(f"A row needs the columns {listing(use.columns, 12) or 'of a table'}.")
+        parts = [row[name.lower()] for name in use.columns]
+        if use.kind in _WRITING and isinstance(parts[0], str):
+            return "\n\n".join(filter(None, parts))
+        value = parts[0] if len(parts) == 1 else parts
+    if inputs.tokenizer is not None:
+        return tuple(value) if isinstance(value, list) and use.kind not in _WRITING else value
+    if use.kind in _DENSE or inputs.processor is not None:
         return as_image(value)
-    if isinstance(value, str) or (isinstance(value, tuple | list) and _holds_text(value)):
-        return value if use.kind == "causal_lm" or isinstance(value, str) else tuple(value)
-    if is_image(value) or not hasattr(value, "dtype"):
+    if is_image(value):
         return to_tensor(value)
+    if not hasattr(value, "dtype") or len(use.columns) > 1:
+        return torch.tensor(np.atleast_1d(np.asarray(value, np.float32)))
     value = torch.as_tensor(value)  # other integers may be ids for an embedding
     return to_tensor(value) if value.dtype in (torch.uint8, torch.float64) else value
-
-
-def _holds_text(values: Sequence[Any]) -> bool:
-    return any(isinstance(value, str | dict) for value in values)
 
 
 def _written(step: Any) -> Any:

@@ -10,12 +10,13 @@ from typing import Any
 import torch
 
 from weightsmith.data.randomness import Stream, derive
-from weightsmith.data.settings import Loaders
 from weightsmith.errors import InputError, NonFiniteError
 from weightsmith.evaluation.batches import Prepared
-from weightsmith.evaluation.heads import prepare_head
+from weightsmith.evaluation.fitting import prepare_head
+from weightsmith.evaluation.manifest import stored_labels
 from weightsmith.evaluation.observing import Observer, Scorecard, observations_of
 from weightsmith.evaluation.settings import Scoring
+from weightsmith.evaluation.task_setups import TaskSetup
 from weightsmith.models.devices import autocaster, find_device, seeder
 from weightsmith.models.family import Family
 from weightsmith.models.heads import FittedHead, Head, Headed, HeadMode
@@ -29,31 +30,32 @@ class Scorer:
     def __init__(
         self,
         family: Family,
-        tasks: Mapping[str, Task],
+        tasks: Mapping[str, TaskSetup],
         settings: Scoring,
-        loaders: Mapping[str, Loaders],
         seed: int,
     ) -> None:
         self.family = self._current = family
         self.device = find_device(settings.device)
         family.module.to(self.device).eval()
-        self._tasks, self._settings, self._loaders, self._seed = tasks, settings, loaders, seed
+        self.tasks, self._settings, self._seed = tasks, settings, seed
         self._autocast = autocaster(self.device, settings.precision)
         self._blank = family.fitted_head() if family.head and family.head_tensors() else None
         self._attached: dict[tuple[str, Any], tuple[Task, Prepared]] = {}
-        self._labels: tuple[str, ...] = ()  # of a model that has no head of its own
+        self._in_use = Checkpoint({})
 
     def wanted(self, name: str) -> Head | None:
-        return self._tasks[name]._head(is_needed=self.family.has_heads)
+        task: Task = self.tasks[name].task
+        return task._head(is_needed=self.family.has_heads)
 
     def use(self, checkpoint: Checkpoint) -> None:
         with span("loading"):
             self._current = self.family.shaped_for(checkpoint)
             self._current.fill(checkpoint)
-        self._labels = tuple(((checkpoint.config or {}).get("id2label") or {}).values())
+        self._in_use = checkpoint
 
     def check(self, name: str) -> None:
         """Read a task's whole split, and pass a batch of it through the model."""
+        self._current = self.family
         task, batches = self._attach(name)
         if task.data is None:
             return
@@ -69,7 +71,7 @@ class Scorer:
         task, family = self._attach(name)[0], self._current
         family.set_head(self._blank)
         seeder(self.device)(derive(self._seed, Stream.SET_UP))
-        prepare_head(family, task, mode, self._loaders[name], self._seed, self.device)
+        prepare_head(family, task, mode, self.tasks[name].loaders, self._seed, self.device)
         return family.fitted_head()
 
     def observe(self, name: str, head: FittedHead | None) -> Observations:
@@ -78,7 +80,7 @@ class Scorer:
         with self._scoring(head), span("scoring"):
             if (scores := task.evaluate(model, self._settings.split)) is not None:
                 return observations_of(scores)
-            labels = head.labels if head else self._labels
+            labels = head.labels if head else stored_labels(self._in_use, name)
             is_known = head or (wanted and sorted(labels or ()) == sorted(wanted.labels or ()))
             observer = Observer(task, card.metrics, model, labels if is_known else None)
             for batch in batches:
@@ -121,7 +123,7 @@ class Scorer:
         family, key = self._current, (name, self._current.inputs)
         if key in self._attached:
             return self._attached[key]
-        task, split = copy.copy(self._tasks[name]), self._settings.split
+        task, split = copy.copy(self.tasks[name].task), self._settings.split
         family.head = self.wanted(name)
         task._attach(family, self.device)
         if task.data is not None and not task._has(split):
@@ -129,7 +131,8 @@ class Scorer:
                 f"The data has no {split} split. Add one, or name another as `evaluate.split`."
             )
         sized = {"batch_size": self._settings.batch_size, "batch_size_multiplier": 1}
-        settings = self._loaders[name].of(split).model_copy(update=sized | {"drop_last": False})
+        whole = {"drop_last": False, "bad_samples": None}  # a score is of every sample
+        settings = self.tasks[name].loaders.of(split).model_copy(update=sized | whole)
         batches = Prepared(task, getattr(task.data, split, None), settings, self._seed, self.device)
         if family.inputs is self.family.inputs:
             self._attached[key] = task, batches

@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from weightsmith.config.composing import Source
-from weightsmith.errors import InputError, Problems, WeightsmithNote, warn
-from weightsmith.experiments.pools import Pools, read_experiment
+from weightsmith.errors import InputError, Problems, WeightsmithNote, listing, warn
+from weightsmith.experiments.experts import Trainees
+from weightsmith.experiments.keys import Keys
+from weightsmith.experiments.reading import Experiment, read_experiment
 from weightsmith.experiments.running import Runner
 from weightsmith.experiments.store import CACHE, Store
-from weightsmith.models.entries import Entry
-from weightsmith.reports.results import BASE, EXPERTS, Results
-from weightsmith.text import file_name
+from weightsmith.models.entries import Entry, by_name
+from weightsmith.reports.results import BASE, Results
 from weightsmith.training.folder import MODEL
 
 
@@ -56,29 +57,18 @@ def evaluate(
     `models` is a list or a dict of anything that a pool takes, lazy merges too. `run` is the folder
     in which the experiment trained its experts; by default, any that the models lie in.
     """
-    named, entries, problems = _by_name(models), {}, Problems()
+    problems = Problems()
     with problems.collecting():
-        pools = read_experiment(experiment, overrides, keys)
-    for name, model in named.items():
-        with problems.collecting():
-            entries[name] = Entry.of(model).check()
+        found = read_experiment(experiment, overrides, keys)
+    with problems.collecting():
+        entries = by_name(models)
     problems.raise_any()
-    _take_trained(pools, Path(run).expanduser() if run else _run_around(named))
-    return pools.tasks.evaluate(entries).model_copy(update={"name": pools.name})
+    _take_trained(found, Path(run).expanduser() if run else _run_around(entries))
+    return found.bench.evaluate(entries).model_copy(update={"name": found.name})
 
 
-def _by_name(models: Any) -> dict[str, Any]:
-    if isinstance(models, dict):
-        return dict(models)
-    named = {}
-    for number, model in enumerate(models if isinstance(models, list | tuple) else [models], 1):
-        name = os.fspath(model) if isinstance(model, str | os.PathLike) else f"model {number}"
-        named[f"./{name}" if name in (BASE, EXPERTS) else name] = model
-    return named
-
-
-def _run_around(models: Mapping[str, Any]) -> Path | None:
-    paths = [Path(x) for x in models.values() if isinstance(x, str | os.PathLike)]
+def _run_around(entries: Mapping[str, Entry]) -> Path | None:
+    paths = [Path(entry.source) for entry in entries.values() if isinstance(entry.source, str)]
     for path in filter(os.path.exists, paths):
         for folder in path.absolute().parents[:3]:
             if (folder / CACHE).is_dir():
@@ -87,18 +77,25 @@ def _run_around(models: Mapping[str, Any]) -> Path | None:
     return None
 
 
-def _take_trained(pools: Pools, run: Path | None) -> None:
+def _take_trained(experiment: Experiment, run: Path | None) -> None:
     if run and not (run / CACHE).is_dir():
         raise InputError(
             f"{run} is not an experiment's folder. Name the --out of `weightsmith run`."
         )
-    if pools.settings.pretrain:
-        if not run or not (run / BASE / MODEL).is_dir():
-            raise InputError(
-                f"{pools.document.where('pretrain')}: This experiment trains its base. Run it, and "
-                "name its folder with --run."
-            )
-        pools.models._set(BASE, run / BASE / MODEL)
-    for name in pools.to_train() if run else ():
-        if run and (path := run / EXPERTS / file_name(name) / MODEL).is_dir():
-            pools.models.add(name, path)
+    if experiment.config.pretrain and not (run and (run / BASE / MODEL).is_dir()):
+        raise InputError(
+            f"{experiment.document.where('pretrain')}: This experiment trains its base. Run it, "
+            "and name its folder with --run."
+        )
+    if run is None:
+        return
+    store = Store(run, quiet=True)
+    trainees = Trainees(experiment, store, Keys(experiment, store))
+    present = [trainee for trainee in trainees if (trainee.folder / MODEL).is_dir()]
+    if stale := [trainee.name for trainee in trainees.pending() if trainee in present]:
+        warn(
+            f"In {run}, the models for {listing(stale)} were trained with other settings or data "
+            "than these. They are used all the same. Run the experiment again to renew them."
+        )
+    for trainee in present:
+        experiment.bench.models._set(trainee.name, trainee.folder / MODEL)

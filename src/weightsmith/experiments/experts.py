@@ -1,110 +1,79 @@
-"""The stage that trains a model on one task."""
+"""The stages that train a model on one task."""
 
 from __future__ import annotations
 
 import copy
 import json
 import math
+import os
 import shutil
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from weightsmith.config.components import checked
-from weightsmith.data.splits import Phase
-from weightsmith.errors import WeightsmithError
-from weightsmith.experiments.keys import identity
-from weightsmith.experiments.settings import TaskEntry
+from weightsmith.errors import InputError, WeightsmithError, listing
+from weightsmith.experiments.keys import Keys
+from weightsmith.experiments.reading import Experiment
 from weightsmith.experiments.store import Store
 from weightsmith.models import MODELS
 from weightsmith.models.pool import ModelPool
+from weightsmith.reports.results import BASE, EXPERTS
 from weightsmith.tasks import TASKS
 from weightsmith.tasks.task import Task
 from weightsmith.training.api import check_training, run_training
 from weightsmith.training.folder import CHECKPOINTS, METRICS, MODEL
-from weightsmith.training.settings import Export, TrainConfig, Training
+from weightsmith.training.settings import TrainConfig, Training
 from weightsmith.weights.checkpoint import Checkpoint
 from weightsmith.weights.loading import load
 from weightsmith.weights.output.destination import as_output_error
-from weightsmith.weights.output.layout import HEAD_FILE
+from weightsmith.weights.output.layout import HEAD_FILE, foreign_entries
 
 MOST_POINTS = 200  # of a curve
-# These change how fast a run goes and what it logs, but not what it learns.
-_IDLE = (
-    "log",
-    "checkpoint",
-    "compile",
-    "activation_checkpointing",
-    "parallel",
-    "variables",
-    "device",
-)
-_IDLE_IN_LOADERS = "num_workers", "pin_memory", "timeout", "prefetch_factor", "persistent_workers"
-_ONLY_SCORING = "metrics", "max_new_tokens", "until"
-
-
-def task_identity(entry: TaskEntry, task: Task, hashes: list[str | None]) -> Any:
-    """The data counts by its `hashes`, wherever it lies. A stream has none, and counts by name."""
-    if entry.task.is_live:
-        return [identity(task), hashes]
-    return identity(entry.task, without=["data"] if all(hashes) else []) | {"hashes": hashes}
+_MARKS = ".lock", ".finished"  # of use only to a run that may go on
+_OF_A_RUN = {MODEL, METRICS, CHECKPOINTS, "tensorboard", ".DS_Store", *_MARKS}
 
 
 @dataclass(frozen=True)
 class Trainee:
-    """An expert or a base that is to be trained."""
+    """An expert, or a base, that is to be trained."""
 
-    kind: str
     name: str
     folder: Path
-    entry: TaskEntry
     task: Task
     training: Training
-    hashes: dict[str, str]
+    store: Store
+    keys: Keys
 
-    def key(self, store: Store, model: Any) -> str:
-        training = self.training
-        settings = identity(training, without=_IDLE)
-        loaders = {
-            phase: {k: v for k, v in own.items() if k not in _IDLE_IN_LOADERS}
-            for phase, own in settings.pop("loaders", {}).items()
-            if phase in (Phase.TRAIN, Phase.VALID)
-        }
-        phases = [phase for phase in (Phase.TRAIN, Phase.VALID) if self.task._has(phase)]
-        task = task_identity(self.entry, self.task, [*map(self.hashes.get, phases)])
-        export = training.checkpoint.export
-        follows_score = export is Export.BEST or training.hooks or "Plateau" in str(settings)
-        if isinstance(task, dict) and not follows_score:
-            task = {key: value for key, value in task.items() if key not in _ONLY_SCORING}
-        loaders = {phase: own for phase, own in loaders.items() if own}
-        return store.key("train", model, task, settings, loaders, export)
-
-    def found(self, store: Store, key: str) -> Checkpoint | None:
-        checkpoint = store.model_at(self.folder / MODEL, key)
-        is_whole = checkpoint and store.record(key)["head"] == _head_key(store, self.folder)
+    def found(self, base: Checkpoint) -> Checkpoint | None:
+        """The model in its folder, if that was trained just so, from this base."""
+        checkpoint = self.store.model_at(
+            self.folder / MODEL, key := self.keys.training(self.name, base)
+        )
+        is_whole = checkpoint and self.store.record(key)["head"] == self._head_key(self.folder)
         return checkpoint if is_whole else None
 
     def check(self, models: ModelPool) -> None:
+        self._refuse_strangers()
         check_training(self._config(models))
 
-    def run(self, store: Store, key: str, models: ModelPool, quiet: bool) -> Checkpoint:
+    def train(self, models: ModelPool, quiet: bool) -> Checkpoint:
         """It trains in a folder apart, so an earlier model stays until the new one is whole."""
-        if not (cached := self.found(store, key)):
-            work, started = store.cache / f"training-{key}", time.perf_counter()
+        store, key = self.store, self.keys.training(self.name, models.base)
+        work, started = store.cache / f"training-{key}", time.perf_counter()
+        with self._hooks_afresh():
             run = run_training(self._config(models), (), {}, work, quiet)
-            if run.stop_reason is None:
-                raise WeightsmithError("Training was interrupted. The same command goes on.")
-            spans = {name: x.own_seconds for name, x in run.profile.spans.items() if x.calls}
-            # The steps before an interruption count too.
-            earlier = max(0.0, run._state.seconds - run.profile.seconds)
-            record = {"seconds": time.perf_counter() - started + earlier, "spans": spans}
-            hashes = {"hash": store.digest(load(work / MODEL)), "head": _head_key(store, work)}
-            store.remember(key, record | hashes)
-            self._publish(store, work)
-        store.note(self.kind, self.name, key, cached is not None)
-        return cached or load(self.folder / MODEL)
+        if run.stop_reason is None:
+            raise WeightsmithError("Training was interrupted. The same command goes on.")
+        spans = {name: x.own_seconds for name, x in run.profile.spans.items() if x.calls}
+        earlier = max(0.0, run._state.seconds - run.profile.seconds)  # before an interruption
+        hashes = {"hash": store.digest(load(work / MODEL)), "head": self._head_key(work)}
+        store.finish(key, started - earlier, spans=spans, **hashes)
+        self._publish(work)
+        return load(self.folder / MODEL)
 
     def curves(self) -> dict[str, list[tuple[int, float]]]:
         points: dict[str, list[tuple[int, float]]] = {}
@@ -126,18 +95,71 @@ class Trainee:
         given = {name: getattr(self.training, name) for name in self.training.model_fields_set}
         return TrainConfig.model_construct(**given, **parts)
 
-    def _publish(self, store: Store, work: Path) -> None:
+    @contextmanager
+    def _hooks_afresh(self) -> Iterator[None]:
+        """A live hook serves every expert, and must not carry its state from one to the next."""
+        parts = (*self.training.hooks, *self.training.gradient_handlers)
+        live = [self.task, *(part.entry for part in parts if part.is_live)]
+        states = [(x, copy.deepcopy(x.state_dict())) for x in live if hasattr(x, "state_dict")]
+        try:
+            yield
+        finally:
+            for hook, state in states:
+                hook.load_state_dict(state)
+
+    def _refuse_strangers(self) -> None:
+        names = set(os.listdir(self.folder)) if self.folder.is_dir() else set()
+        strangers = sorted(names - _OF_A_RUN if METRICS in names else names)
+        if (model := self.folder / MODEL).is_dir():
+            strangers += [f"{MODEL}/{name}" for name in foreign_entries(model)]
+        if strangers or self.folder.is_file():
+            raise InputError(
+                f"Training would replace {self.folder}, which holds things that no run wrote: "
+                f"{listing(strangers or [self.folder.name])}. Move them away."
+            )
+
+    def _publish(self, work: Path) -> None:
+        self._refuse_strangers()
         with as_output_error(self.folder):
-            shutil.rmtree(old := store.cache / "replaced", ignore_errors=True)
+            shutil.rmtree(old := self.store.cache / "replaced", ignore_errors=True)
             self.folder.parent.mkdir(exist_ok=True)
             if self.folder.exists():
                 self.folder.rename(old)
             work.rename(self.folder)
-            (self.folder / ".lock").unlink(missing_ok=True)
+            for mark in _MARKS:
+                (self.folder / mark).unlink(missing_ok=True)
             for spent in old, self.folder / CHECKPOINTS:
                 shutil.rmtree(spent, ignore_errors=True)
 
+    def _head_key(self, folder: Path) -> str:
+        file = folder / MODEL / HEAD_FILE
+        return self.store.key(file.read_bytes() if file.is_file() else None)
 
-def _head_key(store: Store, folder: Path) -> str:
-    file = folder / MODEL / HEAD_FILE
-    return store.key(file.read_bytes() if file.is_file() else None)
+
+class Trainees(list[Trainee]):
+    """In the order of their training: any base, then the experts."""
+
+    def __init__(self, experiment: Experiment, store: Store, keys: Keys) -> None:
+        config, tasks, self._models = (
+            experiment.config,
+            experiment.bench.tasks,
+            experiment.bench.models,
+        )
+        for name, setup in tasks.unscored.items():
+            training = config.training(config.pretrain.train)
+            self.append(Trainee(name, store.folder / BASE, setup.task, training, store, keys))
+        for name in experiment.to_train:
+            training, folder = config.training(config.tasks[name].train), store.place(EXPERTS, name)
+            self.append(Trainee(name, folder, tasks[name].task, training, store, keys))
+
+    def pending(self) -> list[Trainee]:
+        """Those whose folders do not hold what the experiment asks for."""
+        base, pending = self._models.base, []
+        for trainee in self:
+            if not (found := trainee.found(base)):
+                if trainee.name == BASE:
+                    return list(self)
+                pending.append(trainee)
+            elif trainee.name == BASE:
+                base = found
+        return pending

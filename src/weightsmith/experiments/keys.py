@@ -1,107 +1,109 @@
-"""What a stage's result depends on, as a hash."""
+"""What each kind of stage depends on."""
 
 from __future__ import annotations
 
-import functools
-import hashlib
-import inspect
-import json
-import os
-import sysconfig
-from collections.abc import Collection, Mapping
-from contextlib import suppress
-from pathlib import Path
+from functools import cached_property
 from typing import Any
 
-from pydantic import BaseModel
+import torch
 
-from weightsmith.config.components import Component, described
-from weightsmith.data.hashing import hash_of
+from weightsmith._version import VERSION
+from weightsmith.data.splits import Phase
+from weightsmith.experiments.identity import identity
+from weightsmith.experiments.reading import Experiment
+from weightsmith.experiments.store import Store
+from weightsmith.models.heads import FittedHead
+from weightsmith.reports.results import BASE
+from weightsmith.training.settings import Export, Training
+from weightsmith.weights.checkpoint import Checkpoint
 
-_DEEPEST = 12
-_LARGEST_READ = 50_000_000  # a larger file that a setting names counts by its size and time
-_LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
-
-
-def key_of(*parts: Any) -> str:
-    text = json.dumps(identity(parts), sort_keys=True)
-    return hashlib.sha256(text.encode()).hexdigest()
-
-
-def identity(value: Any, depth: int = 0, without: Collection[str] = ()) -> Any:
-    """Plain data that changes when the value does: its settings, the content of the files that
-    they name, and the source of the user's own classes and functions. `without` names keys of a
-    block that do not count."""
-
-    def inner(part: Any) -> Any:
-        return identity(part, depth + 1) if depth < _DEEPEST else None
-
-    if isinstance(value, Component):
-        if value.is_live:
-            return inner(value.entry)
-        settings = identity(value.settings, depth + 1, without)
-        return {"type": value.name, "code": _source(value.entry), **settings}
-    if isinstance(value, BaseModel):
-        fields = {field.alias or name: name for name, field in type(value).model_fields.items()}
-        keys = (key for key in described(value) if key not in without)
-        return {key: inner(getattr(value, fields.get(key, key))) for key in keys}
-    if isinstance(value, os.PathLike) or getattr(value, "written", None):
-        return _content(Path(value)) if os.path.exists(value) else str(value)
-    if isinstance(value, str | float | int | None):
-        return described(value)
-    if isinstance(value, Mapping):
-        return {str(key): inner(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [*map(inner, value)]
-    if isinstance(value, set | frozenset):
-        return sorted(map(repr, value))
-    if isinstance(value, bytes) or (hasattr(value, "shape") and hasattr(value, "dtype")):
-        return hash_of(value).hex()
-    if isinstance(value, functools.partial):
-        return inner([value.func, value.args, value.keywords])
-    if inspect.isclass(value) or inspect.ismodule(value):
-        return [value.__name__, _source(value)]
-    if inspect.isroutine(value):
-        held = [cell.cell_contents for cell in getattr(value, "__closure__", None) or ()]
-        own = [held, getattr(value, "__defaults__", None), getattr(value, "__self__", None)]
-        return [value.__name__, _source(value), inner(own) if _is_users(value) else None]
-    state = {k: v for k, v in getattr(value, "__dict__", {}).items() if k not in ("data", "run")}
-    return [type(value).__name__, _source(type(value)), inner(state)]
+# These change how fast a run goes and what it logs, but not what it learns.
+_IDLE = {
+    "log",
+    "checkpoint",
+    "compile",
+    "activation_checkpointing",
+    "parallel",
+    "variables",
+    "device",
+}
+_IDLE_IN_LOADERS = "num_workers", "pin_memory", "timeout", "prefetch_factor", "persistent_workers"
+_ONLY_SCORING = "metrics", "max_new_tokens", "until"
 
 
-def _is_users(code: Any) -> bool:
-    if (name := getattr(code, "__module__", None) or "").partition(".")[0] == "weightsmith":
-        return False
-    file = getattr(inspect.getmodule(code), "__file__", None)
-    return name == "__main__" or (file is not None and not file.startswith(_LIBRARIES))
+class Keys:
+    """Live objects may change as they are used, so they are all looked at before any is."""
+
+    def __init__(self, experiment: Experiment, store: Store) -> None:
+        self._bench, self._store, config = experiment.bench, store, experiment.config
+        self._setups = {**self._bench.tasks, **self._bench.tasks.unscored}
+        self._entries = {**config.tasks, **({BASE: config.pretrain} if config.pretrain else {})}
+        self._trainings, self._learnt, self._scored = {}, {}, {}
+        for name, entry in self._entries.items():
+            self._learnt[name] = self._task(name, Phase.TRAIN, Phase.VALID)
+            self._scored[name] = self._task(name, config.evaluate.split)
+            self._trainings[name] = _training(config.training(entry.train), self._learnt[name])
+
+    def training(self, name: str, base: Checkpoint) -> str:
+        """It leaves out the version: an upgrade must not cost anyone their experts."""
+        return self._store.key(
+            "train", self._model, self._store.digest(base), self._trainings[name]
+        )
+
+    def head(self, name: str) -> str:
+        own = self._bench.task_heads.mode(name), self._bench.scorer.wanted(name), self._learnt[name]
+        return self._key("head", self._bench.models.base, own)
+
+    def score(self, name: str, checkpoint: Checkpoint, head: FittedHead | None) -> str:
+        settings, setup = self._bench.settings, self._setups[name]
+        own = self._scored[name], setup.loaders.of(settings.split).collate, head and head.to_bytes()
+        return self._key("score", checkpoint, own, settings.precision, self._bench.seed)
+
+    def copy(self, checkpoint: Checkpoint) -> str:
+        return self._key("copy", checkpoint)
+
+    def _key(self, kind: str, checkpoint: Checkpoint, *rest: Any) -> str:
+        return self._store.key(kind, VERSION, self._store.digest(checkpoint), self._model, *rest)
+
+    @cached_property
+    def _model(self) -> Any:
+        """How the models are built and fed, by the base's files, wherever those lie."""
+        if (component := self._bench.component).is_live:
+            return [(identity(type(x)), _attributes(x)) for x in component.entry.modules()]
+        files = self._bench.models._builder.files(component)
+        return identity(component, without={"path", "start_from"}), files and self._store.digest(
+            files
+        )
+
+    def _task(self, name: str, *phases: Phase) -> dict[str, Any]:
+        """Its data counts by content, wherever it lies. A stream counts by its name."""
+        declared, setup = self._entries[name].task, self._setups[name]
+        task, hashes = setup.task, setup.hashes
+        own = [hashes.get(phase) for phase in phases if getattr(task.data, phase, None) is not None]
+        facts = {"hashes": own, "classes": getattr(task, "labels", None)}
+        if declared.is_live:
+            return facts | {"live": identity(task)}
+        return facts | dict(identity(declared, without=["data"] if all(own) else []))
 
 
-def _source(code: Any) -> list[Any]:
-    """Of a notebook's class no source can be had, so each function's instructions stand for it."""
-    texts: list[Any] = []
-    for part in filter(_is_users, code.__mro__ if inspect.isclass(code) else [code]):
-        try:
-            texts.append(inspect.getsource(part))
-        except (OSError, TypeError):
-            functions = vars(part).values() if inspect.isclass(part) else [part]
-            texts += [_instructions(x.__code__) for x in functions if hasattr(x, "__code__")]
-    return texts
+def _attributes(module: Any) -> Any:
+    """A module's own settings, without what torch keeps in every one."""
+    of_torch = vars(torch.nn.Module()).keys()
+    return identity({key: value for key, value in vars(module).items() if key not in of_torch})
 
 
-def _instructions(code: Any) -> Any:
-    if not inspect.iscode(code):
-        return identity(code)
-    return [code.co_code.hex(), code.co_names, [*map(_instructions, code.co_consts)]]
-
-
-def _content(path: Path) -> list[Any]:
-    found: list[Any] = []
-    for file in sorted(path.rglob("*")) if path.is_dir() else [path]:
-        name = str(file.relative_to(path))
-        with suppress(OSError):
-            if file.is_file() and "/." not in f"/{name}"[:-1] and "__pycache__" not in name:
-                status = file.stat()
-                is_large = status.st_size > _LARGEST_READ
-                stamp = status.st_size, status.st_mtime_ns
-                found.append([name, stamp if is_large else hash_of(file.read_bytes()).hex()])
-    return found
+def _training(training: Training, task: dict[str, Any]) -> Any:
+    settings = identity(training, without=_IDLE)
+    loaders = {
+        phase: kept
+        for phase, own in settings.pop("loaders", {}).items()
+        if phase in (Phase.TRAIN, Phase.VALID)
+        if (kept := {key: value for key, value in own.items() if key not in _IDLE_IN_LOADERS})
+    }
+    optimizers = filter(None, [training.optimizer, *training.optimizers.values()])
+    schedulers = [training.scheduler, *(getattr(x.settings, "scheduler", None) for x in optimizers)]
+    # Only torch's schedulers, and a user's, may follow the score.
+    may_follow = any(x and x.name not in x.registry.built_in for x in schedulers)
+    if not (may_follow or training.hooks or training.checkpoint.export is Export.BEST):
+        task = {key: value for key, value in task.items() if key not in _ONLY_SCORING}
+    return task, settings, loaders, training.checkpoint.export

@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Iterable
 from typing import Annotated, Any, NamedTuple, Self
 
-from pydantic import Field, PlainValidator, ValidationError, model_validator
+from pydantic import BeforeValidator, Field, PlainValidator, ValidationError, model_validator
 
 from weightsmith.config.blocks import Block, fault
 from weightsmith.config.components import Component, check_block, moved
@@ -43,10 +43,15 @@ def _task_entry(value: Any) -> TaskEntry:
     return TaskEntry(check_block(TASKS, block["task"] if is_live else block), expert, train)
 
 
+def _without_nulls(value: Any) -> Any:
+    """So that a file or an override can drop an entry that it inherits."""
+    return {k: v for k, v in value.items() if v is not None} if isinstance(value, dict) else value
+
+
 Entry = Annotated[Any, PlainValidator(_task_entry)]
 
 
-class Experiment(Block):
+class ExperimentConfig(Block):
     name: str | None = Field(default=None, description="The report's title. By default the file's.")
     seed: Seed = 0
     base: Any = Field(default=None, description="By default what `model` builds.")
@@ -54,13 +59,13 @@ class Experiment(Block):
         default=None, description="A model's block, without its path."
     )
     pretrain: Entry = Field(default=None, description="A task that the base is trained on first.")
-    tasks: dict[str, Entry] = Field(min_length=1)
+    tasks: Annotated[dict[str, Entry], BeforeValidator(_without_nulls)] = Field(min_length=1)
     experts: dict[str, Any] = Field(
         default_factory=dict, description="By name. One that has a task's name is its expert."
     )
     train: dict[str, Any] = Field(default_factory=dict, description="A training config's keys.")
-    merges: dict[str, dict[str, Any] | str | None] = Field(
-        default_factory=dict, description="Each has a recipe's keys; null drops an inherited one."
+    merges: Annotated[dict[str, dict[str, Any] | str], BeforeValidator(_without_nulls)] = Field(
+        default_factory=dict, description="Each has a recipe's keys."
     )
     evaluate: Scoring = Scoring()
     variables: dict[str, Any] = Field(default_factory=dict, description="Values to refer to.")
@@ -72,6 +77,11 @@ class Experiment(Block):
     def given_experts(self) -> dict[str, Any]:
         own = {name: x.expert for name, x in self.tasks.items() if x.expert is not None}
         return own | {name: x for name, x in self.experts.items() if x is not None}
+
+    def place_of_expert(self, name: str) -> tuple[str, ...]:
+        return (
+            ("experts", name) if self.experts.get(name) is not None else ("tasks", name, "expert")
+        )
 
     @model_validator(mode="after")
     def _is_whole(self) -> Self:
@@ -123,5 +133,8 @@ def _check_names(key: str, names: Iterable[str]) -> None:
         if any(unicodedata.category(character) == "Cs" for character in name):
             raise fault((key, name), "This name is not valid Unicode. Choose another.")
         if (folded := unicodedata.normalize("NFC", name).casefold()) in seen:
-            raise fault((key, name), f"The name {seen[folded]!r} is taken. Choose another.")
+            raise fault(
+                (key, name),
+                f"The name {seen[folded]!r} is taken, in any letter case. Choose another.",
+            )
         seen[folded] = name

@@ -7,7 +7,7 @@ import json
 import os
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,8 @@ from typing import Any
 import numpy as np
 
 from weightsmith.errors import InputError, listing
-from weightsmith.experiments.keys import key_of
+from weightsmith.evaluation.comparing import library_versions
+from weightsmith.experiments.identity import key_of
 from weightsmith.reports.results import RESULTS_FILE, StageTime
 from weightsmith.tasks.metrics import Observations
 from weightsmith.text import file_name, harmless
@@ -81,10 +82,19 @@ class Store:
         else:
             self._unsaved[key] = record
 
+    def finish(self, key: str, started: float, **facts: Any) -> None:
+        """Record a stage that is done."""
+        seconds = time.perf_counter() - started
+        self.remember(key, {"seconds": seconds, "versions": library_versions(), **facts})
+
     def digest(self, checkpoint: Checkpoint) -> str:
         """Files that nothing has touched since they were hashed are not read again."""
         if checkpoint not in self._digests:
-            stamps = [file.path().stat() for file in input_files(checkpoint)]
+            # An adapter's config counts too, so all the files beside the weights do.
+            folders = (Path(place.name) for place in checkpoint.locations if not place.revision)
+            beside = [file for x in filter(Path.is_dir, folders) for file in sorted(x.iterdir())]
+            files = [*(file.path() for file in input_files(checkpoint)), *beside]
+            stamps = [file.stat() for file in filter(Path.is_file, files)]
             facts = [(x.st_ino, x.st_size, x.st_mtime_ns, x.st_ctime_ns) for x in stamps]
             key = self.key("digest", facts, str(checkpoint.dtype), checkpoint.config)
             known = self.record(key) if checkpoint.locations else None
@@ -104,10 +114,9 @@ class Store:
     def note(self, kind: str, name: str, key: str, cached: bool) -> float:
         """List a stage that has a record, and return its seconds."""
         record = self.record(key)
-        spans = record.get("spans", {})
-        self.stages.append(
-            StageTime(kind=kind, name=name, seconds=record["seconds"], cached=cached, spans=spans)
-        )
+        now, stage = library_versions(), {"kind": kind, "name": name, "cached": cached}
+        other = {k: version for k, version in record["versions"].items() if now.get(k) != version}
+        self.stages.append(StageTime.model_validate(record | stage | {"versions": other}))
         return float(record["seconds"])
 
     def written_model(
@@ -117,8 +126,9 @@ class Store:
         if not (cached := self.model_at(path, key)):
             started = time.perf_counter()
             write()
-            seconds = time.perf_counter() - started
-            self.remember(key, {"seconds": seconds, "hash": self.digest(load(path))})
+            hashing = time.perf_counter()
+            digest = self.digest(load(path))
+            self.finish(key, started + time.perf_counter() - hashing, hash=digest)
         return cached or load(path), self.note(kind, name, key, cached is not None)
 
     def data(
@@ -132,7 +142,7 @@ class Store:
         if not (cached := found is not None and (record or {}).get("hash") == key_of(found)):
             started = time.perf_counter()
             self._write(key, found := make())
-            self.remember(key, {"seconds": time.perf_counter() - started, "hash": key_of(found)})
+            self.finish(key, started, hash=key_of(found))
         self.note(kind, name, key, cached)
         return found or b""
 
@@ -149,16 +159,6 @@ class Store:
         with as_output_error(self.folder):
             (partial := self.cache / "partial").write_bytes(data)
             partial.replace(self.cache / name)
-
-
-def refuse_inputs(places: Iterable[Path], inputs: Iterable[Path]) -> None:
-    real = [path.resolve() for path in inputs]
-    for place in places:
-        for path in (path for path in real if path.is_relative_to(place.resolve())):
-            raise InputError(
-                f"This run would replace {place}, but {path} is one of its inputs. Copy that "
-                "elsewhere, or choose another output."
-            )
 
 
 def packed(observed: Observations) -> bytes:

@@ -6,7 +6,7 @@ import copy
 import re
 import tempfile
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -25,6 +25,7 @@ from weightsmith.models.heads import Head, Headed
 from weightsmith.models.keys import build_family, takes
 from weightsmith.weights.checkpoint import Checkpoint
 from weightsmith.weights.formats.side_files import Json
+from weightsmith.weights.loading import load
 
 
 class Builder:
@@ -46,12 +47,25 @@ class Builder:
     def takes_heads(self) -> bool:
         return takes(self._type(Head(1)), "head")
 
-    def settle(self, head: Head | None) -> Component:
-        """Fix the family, in which a first task's head has a say, and return what builds it."""
+    def settle(self, head: Head | None, experts: Iterable[Entry]) -> None:
+        """Fix the family, in which a first task's head and its experts' files have a say."""
         self.first_head = head
-        if kind := self._type(head):
+        if "type" not in self._block and (kind := self._type(head)):
+            stored = (expert.stored for expert in experts if expert.source is not None)
+            if kind == "text_encoder" and "sequence_classifier" in (
+                _usual_type(x, head) for x in stored
+            ):
+                kind = "sequence_classifier"
             self._block["type"] = kind
-        return self._component(self.base, head, {})
+
+    def component(self) -> Component:
+        return self._component(self.base, self.first_head, {})
+
+    def files(self, component: Component) -> Checkpoint | None:
+        """What the component builds from: its config, its tokenizer and any other tower."""
+        if self.base.source is None or not component.takes("path"):
+            return None
+        return self.base.stored if self.base.stored.locations else load(self._path)
 
     def family(
         self, entry: Entry, head: Head | None, arguments: Mapping[str, Any], trains: bool
@@ -63,7 +77,7 @@ class Builder:
             family = build_family(component, head, adapts=False)
             has_base = component.is_live or component.takes("path")
             if self.base.source is not None:
-                family.first_config = self.base.stored.config
+                family.origin = self.base.stored
             if not self.builds(entry) and not (entry is self.base and has_base):
                 family = family.shaped_for(weights := entry.weights)
                 family.fill(weights)

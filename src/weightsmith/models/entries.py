@@ -12,10 +12,11 @@ from typing import Any
 from torch import nn
 
 from weightsmith.config.blocks import located
-from weightsmith.errors import InputError, requiring
+from weightsmith.errors import InputError, Problems, requiring
 from weightsmith.merging.api import merge
 from weightsmith.models.family import Family
 from weightsmith.models.heads import FittedHead, Head, Headed
+from weightsmith.reports.results import BASE, EXPERTS
 from weightsmith.weights.checkpoint import Checkpoint
 from weightsmith.weights.loading import load
 
@@ -29,10 +30,10 @@ class Entry:
 
     @classmethod
     def of(cls, given: Any) -> Entry:
-        if isinstance(given, Entry):
-            return given
         if isinstance(given, str | os.PathLike):
-            return cls(located(given))
+            path = located(given)
+            is_run = all(os.path.exists(f"{path}/{name}") for name in ("metrics.jsonl", "model"))
+            return cls(os.path.join(path, "model") if is_run else path)
         if isinstance(given, Checkpoint | nn.Module):
             return cls(given)
         if isinstance(given, Mapping) and given.keys() & {"type", "path"}:
@@ -79,6 +80,24 @@ class Entry:
         """Those that are stored, in any `dtype` that the block asks for."""
         rounded = self.stored.to(self.block["dtype"]) if self.block.get("dtype") else self.stored
         return self.stored if rounded.dtype is self.stored.dtype else rounded
+
+
+def by_name(models: Any) -> dict[str, Entry]:
+    """A dict of models, or else a list or a single one, each of which goes by its path."""
+    is_dict = isinstance(models, dict) and not any(hasattr(x, "shape") for x in models.values())
+    named = dict(models) if is_dict and not models.keys() & {"type", "path"} else {}
+    listed = (
+        [] if named or models == {} else models if isinstance(models, list | tuple) else [models]
+    )
+    for number, model in enumerate(listed, 1):
+        name = os.fspath(model) if isinstance(model, str | os.PathLike) else f"model {number}"
+        named[f"./{name}" if name in (BASE, EXPERTS) else name] = model
+    entries, problems = {}, Problems()
+    for name, model in named.items():
+        with problems.collecting():
+            entries[str(name)] = Entry.of(model).check()
+    problems.raise_any()
+    return entries
 
 
 def plain_module(module: nn.Module) -> nn.Module:

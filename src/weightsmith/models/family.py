@@ -34,10 +34,6 @@ class Inputs:
             )
         return value
 
-    def for_model(self, checkpoint: Checkpoint, module: nn.Module) -> Inputs:
-        """These, unless the checkpoint must be fed in another way."""
-        return self
-
     def save(self, folder: Path) -> None:
         """Write what is needed to feed the saved model alike."""
 
@@ -57,7 +53,7 @@ class Family:
         self.inputs = inputs or Inputs()
         self.config: Json | None = None  # these two are saved with the weights
         self.files: SideFiles = {}
-        self.first_config: Json | None = None  # as stored, before any `options` changed it
+        self.origin: Checkpoint | None = None  # as stored, before any setting changed it
         self.tower = ""  # the backbone's prefix, in a checkpoint of a model with several parts
         self.zero_shot: Callable[[Head], FittedHead] | None = None
         self.adapter: Any = None  # peft's wrapper; the adapter's layers are within `module`
@@ -127,11 +123,19 @@ class Family:
         if self.has_heads:
             fill_part(checkpoint, *self._shared())
         else:
-            checkpoint.load_into(self.module)
+            try:
+                checkpoint.load_into(self.module)
+            except InputError as error:
+                advice = " Pass strict=False to skip them.", " Use models of one architecture."
+                raise type(error)(*(text.replace(*advice) for text in error.problems)) from error
 
     def shaped_for(self, checkpoint: Checkpoint) -> Family:
         """This family, or where the checkpoint has another config or vocabulary, one for that."""
         return self
+
+    def feeds(self, checkpoint: Checkpoint) -> bool:
+        """Whether the checkpoint is fed as this family feeds, and not by a tokenizer of its own."""
+        return True
 
     def merges_with(self, checkpoint: Checkpoint) -> bool:
         """Whether the checkpoint is laid out like what this family saves."""

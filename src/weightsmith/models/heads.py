@@ -17,7 +17,7 @@ from safetensors.torch import load, save
 from torch import nn
 
 from weightsmith.config.choices import Choice
-from weightsmith.errors import InputError, listing, warn
+from weightsmith.errors import InputError, WeightsmithNote, listing, warn
 from weightsmith.weights.files import LocalFolder
 from weightsmith.weights.locations import Location, open_hub_folder
 from weightsmith.weights.output.layout import HEAD_FILE
@@ -118,6 +118,9 @@ class FittedHead:
         if len(spellings) == len(theirs) > 0 and spellings.keys() <= {x.casefold() for x in ours}:
             return replace(self, labels=tuple(spellings.get(x.casefold(), x) for x in ours))
         if self.size == wanted.size and _are_numbers(theirs):
+            if not _are_numbers(ours):
+                meanings = listing((f"{n} for {label}" for n, label in enumerate(ours)), 8)
+                warn(f"{self.origin} takes the task's labels so: {meanings}.", WeightsmithNote)
             return replace(self, labels=theirs)
         if self.size == wanted.size and _are_numbers(ours):
             warn(

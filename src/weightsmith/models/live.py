@@ -23,7 +23,7 @@ def live_family(module: Any, head: Head | None) -> Pretrained:
     if path := getattr(module, "name_or_path", ""):
         with suppress(InputError):
             if module.main_input_name == "pixel_values":
-                inputs = ImageInputs(image_processor(path))
+                inputs = ImageInputs(image_processor(path), module.dtype)
             else:
                 inputs = text_inputs(module, path, None, None)
     if head and head.labels and getattr(module.config, "num_labels", None) == head.size:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -52,6 +52,8 @@ class ModelPool(Mapping[str, Checkpoint]):
         processor: Any = None,
         seed: int = 0,
     ) -> None:
+        if not isinstance(experts or {}, Mapping):
+            raise InputError("`experts` is a dict, from each one's name to the model.")
         self._entries = {BASE: Entry.of(base)}
         self._builder = Builder(self._entries[BASE], model, processor, seed)
         self._built = WeakKeyDictionary[Entry, Checkpoint]()
@@ -107,10 +109,12 @@ class ModelPool(Mapping[str, Checkpoint]):
             family.save(staged)
         return out
 
-    def merge(self, method: str, **settings: Any) -> Checkpoint:
-        """`ws.merge` of all the experts. Methods that have no use for a base get none."""
+    def merge(
+        self, method: str, models: Iterable[str] | None = None, **settings: Any
+    ) -> Checkpoint:
+        """`ws.merge` of the named experts, or all. Methods that have no use for a base get none."""
         base = None if METHODS[method].base is Base.ORDINARY else self.base
-        return merge(method, self.values(), **{"base": base, **settings})
+        return merge(method, [self[name] for name in models or self], **{"base": base, **settings})
 
     def processor(self) -> Any:
         """The base's tokenizer or image processor."""

@@ -6,7 +6,7 @@ import copy
 import os
 import re
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from enum import auto
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from weightsmith.errors import InputError, WeightsmithNote, listing, warn
 from weightsmith.models.family import Family
 from weightsmith.models.heads import FittedHead, Head, Headed, refuse_dense
 from weightsmith.weights.checkpoint import Checkpoint
+from weightsmith.weights.formats.side_files import read_json
 from weightsmith.weights.locations import is_hub_id, not_found
 
 # Config keys that change nothing in what a backbone computes for scoring.
@@ -42,6 +43,8 @@ class Pretrained(Family):
     A classifier's head stays within it. That head includes any pooler that the checkpoint lacked,
     since each expert starts its own from random values.
     """
+
+    inputs: Any
 
     @property
     def has_heads(self) -> bool:
@@ -76,7 +79,7 @@ class Pretrained(Family):
 
     def shaped_for(self, checkpoint: Checkpoint) -> Family:
         other = copy.copy(self)
-        is_first = checkpoint.config == self.first_config
+        is_first = self.origin is not None and checkpoint.config == self.origin.config
         if not is_first and (config := self._other_config(checkpoint)) is not None:
             with _quietly():
                 backbone = self._class_for(config)._from_config(config, dtype=self.backbone.dtype)
@@ -84,8 +87,12 @@ class Pretrained(Family):
             other.module = backbone.to(self.backbone.device).train(self.backbone.training)
             if isinstance(self.module, Headed):
                 other.module = copy.deepcopy(self.module, {id(self.backbone): backbone})
-        other.inputs = self.inputs.for_model(checkpoint, other.backbone)
+        if not self.feeds(checkpoint):
+            other.inputs = self.inputs.like_those_of(checkpoint, other.backbone)
         return self if (other.module, other.inputs) == (self.module, self.inputs) else other
+
+    def feeds(self, checkpoint: Checkpoint) -> bool:
+        return self.inputs.tokenizer is None or bool(self.inputs.fit(checkpoint, self.origin))
 
     def is_stored_as(self, checkpoint: Checkpoint) -> bool:
         is_whole = self.merges_with(checkpoint) and not self._shared()[1]
@@ -112,6 +119,16 @@ class Pretrained(Family):
     def fill(self, checkpoint: Checkpoint) -> None:
         with _quietly():  # transformers may have to convert the layout, and would report on it
             super().fill(checkpoint)
+            if getattr(self.module, "generation_config", None) is not None:
+                self.module.generation_config = self._generation_config(checkpoint)
+
+    def _generation_config(self, checkpoint: Checkpoint) -> Any:
+        """A chat model ends its turns with a token that its base does not stop at."""
+        for source in filter(None, (checkpoint, self.origin)):
+            if file := source.files.get("generation_config.json"):
+                with suppress(ValueError, TypeError):
+                    return transformers.GenerationConfig.from_dict(read_json(file))
+        return transformers.GenerationConfig.from_model_config(self.module.config)
 
     def _save_backbone(self, folder: Path) -> None:
         self.backbone.save_pretrained(folder)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import tempfile
+from contextlib import suppress
 from enum import auto
 from pathlib import Path
 from typing import Any
@@ -51,9 +52,19 @@ class TextInputs(Inputs):
             )
         return dict(self.tokenizer(*texts, truncation=True, max_length=self.max_tokens))
 
-    def for_model(self, checkpoint: Checkpoint, module: nn.Module) -> Inputs:
-        if "tokenizer.json" not in checkpoint.files or self._knows(checkpoint):
-            return self
+    def fit(self, checkpoint: Checkpoint, base: Checkpoint | None) -> bool:
+        """Whether any tokens and chat template that it has are ours, or else its base's."""
+        ours = self.tokenizer.get_vocab, lambda: self.tokenizer.chat_template
+        for read, own in zip((_vocabulary, _template), ours, strict=True):
+            if (
+                (found := read(checkpoint))
+                and found != own()
+                and not (base and found == read(base))
+            ):
+                return False
+        return True
+
+    def like_those_of(self, checkpoint: Checkpoint, module: nn.Module) -> TextInputs:
         with tempfile.TemporaryDirectory() as folder:
             for name in filter(belongs_to_tokenizer, checkpoint.files):
                 Path(folder, name).parent.mkdir(exist_ok=True)
@@ -61,21 +72,26 @@ class TextInputs(Inputs):
             module.config.save_pretrained(folder)
             return text_inputs(module, folder, self.max_tokens, None)
 
-    def _knows(self, checkpoint: Checkpoint) -> bool:
-        """Whether the checkpoint's tokens have the ids that they have here."""
-        stored = read_json(checkpoint.files["tokenizer.json"])
-        try:
-            tokens = stored["model"]["vocab"]
-            ids = tokens if isinstance(tokens, dict) else {x[0]: n for n, x in enumerate(tokens)}
-            ids |= {token["content"]: token["id"] for token in stored.get("added_tokens", ())}
-        except (LookupError, TypeError):
-            return False
-        return bool(ids == self.tokenizer.get_vocab())
-
     def save(self, folder: Path) -> None:
         if backend := getattr(self.tokenizer, "backend_tokenizer", None):
             backend.no_truncation()  # the last call's setting would be saved as the tokenizer's
         self.tokenizer.save_pretrained(folder)
+
+
+def _vocabulary(checkpoint: Checkpoint) -> dict[str, int] | None:
+    with suppress(LookupError, TypeError):
+        stored = read_json(checkpoint.files["tokenizer.json"])
+        tokens = stored["model"]["vocab"]
+        ids = tokens if isinstance(tokens, dict) else {x[0]: n for n, x in enumerate(tokens)}
+        return ids | {token["content"]: token["id"] for token in stored.get("added_tokens", ())}
+    return None
+
+
+def _template(checkpoint: Checkpoint) -> Any:
+    if file := checkpoint.files.get("chat_template.jinja"):
+        return content(file).decode(errors="replace")
+    file = checkpoint.files.get("tokenizer_config.json")
+    return file and read_json(file).get("chat_template")
 
 
 def text_inputs(

@@ -34,8 +34,8 @@ class ImageInputs(Inputs):
     It is one of transformers, or else a function from a PIL image to a tensor.
     """
 
-    def __init__(self, processor: Any) -> None:
-        self.processor = processor
+    def __init__(self, processor: Any, dtype: torch.dtype = torch.float32) -> None:
+        self.processor, self._dtype = processor, dtype
 
     def __call__(self, value: Any) -> Any:
         from PIL import Image
@@ -44,7 +44,8 @@ class ImageInputs(Inputs):
         image = Image.fromarray(pixels.contiguous().numpy())
         if not hasattr(self.processor, "save_pretrained"):
             return self.processor(image)
-        return {"pixel_values": self.processor(image, return_tensors="pt")["pixel_values"][0]}
+        values = self.processor(image, return_tensors="pt")["pixel_values"][0]
+        return {"pixel_values": values.to(self._dtype)}
 
     def save(self, folder: Path) -> None:
         if hasattr(self.processor, "save_pretrained"):
@@ -66,4 +67,4 @@ def image_classifier(
     `processor` changes its preprocessing, as in `{size: {shortest_edge: 64}}`."""
     kind = transformers.AutoModelForImageClassification
     model, head = fetched_classifier(kind, path, dtype, options, head)
-    return Pretrained(model, head, ImageInputs(image_processor(path, processor)))
+    return Pretrained(model, head, ImageInputs(image_processor(path, processor), model.dtype))

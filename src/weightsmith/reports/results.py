@@ -82,11 +82,12 @@ class Similarity(Record):
 
 
 class StageTime(Record):
-    kind: str  # check, pretrain, train, head, merge, score or compare
+    kind: str  # check, pretrain, train, head, copy, merge, score or compare
     name: str
     seconds: float  # of a cached stage, when it ran
     cached: bool = False
     spans: dict[str, float] = Field(default_factory=dict)  # the seconds of its parts
+    versions: dict[str, str] = Field(default_factory=dict)  # those it ran with that are not today's
 
 
 class Results(Record):

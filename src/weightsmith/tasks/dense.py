@@ -80,7 +80,7 @@ class Dense(Task):
 
     def _observe(self, output: Any, batch: Any, observing: Observing) -> dict[str, Any]:
         counts, maps = self._counts(batch[1]), self._maps(output, batch[1])
-        sums = {name: (x * counts).double().sum((1, 2)) for name, x in maps.items()}
+        sums = {name: (x * counts).cpu().double().sum((1, 2)) for name, x in maps.items()}
         pair = {"prediction": self._predicted(output), "target": batch[1].squeeze(1)}
         return sums | pair | {"pixels": counts.sum((1, 2))}
 

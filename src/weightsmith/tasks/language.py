@@ -65,7 +65,10 @@ class _Language(Task):
             functional.cross_entropy(logits.float(), own, reduction="sum")
             for logits, own in zip(output, labels, strict=True)  # a row at a time, for memory
         ]
-        observed = {"surprise": torch.stack(sums).double(), "tokens": (labels != IGNORED).sum(1)}
+        observed = {
+            "surprise": torch.stack(sums).cpu().double(),
+            "tokens": (labels != IGNORED).sum(1),
+        }
         if "prediction" not in observing.wanted:
             return observed
         rows = zip(*(batch[key] for key in ("input_ids", "attention_mask", "labels")), strict=True)
@@ -74,10 +77,21 @@ class _Language(Task):
             strict=True,
         )
         texts = written(observing.model, self.inputs, prompts, self._max_new_tokens, self._until)
-        return observed | {
-            "prediction": texts,
-            "target": [decoded(self.inputs, x) for x in answers],
-        }
+        # Decoded tokens would lack what the tokenizer does not know, and what was cut off.
+        targets = batch.get("answer") or [decoded(self.inputs, tokens) for tokens in answers]
+        return observed | {"prediction": texts, "target": targets}
+
+    def _with_answer(self, prepared: dict[str, Any], sample: Any) -> dict[str, Any]:
+        """With the target as it was written, if a metric reads it."""
+        is_read = any("target" in metric.reads for metric in self._metrics)
+        answer = self._answer(sample) if is_read else None
+        return prepared if answer is None else prepared | {"answer": answer.strip()}
+
+    def _answer(self, sample: Any) -> str | None:
+        return None if self._target_key is None else _text(sample, self._target_key)
+
+    def _use(self) -> dict[str, Any]:
+        return super()._use() | {"max_new_tokens": self._max_new_tokens, "until": self._until}
 
     def _question(self, ids: list[int], labels: list[int]) -> tuple[list[int], list[int]]:
         """A prepared sample's prompt and answer."""
@@ -194,11 +208,12 @@ class CausalLanguageModelling(_Language):
                 "that long, raise the model's `max_tokens`."
             )
         # Each position is labelled with the token that follows it.
-        return {
+        prepared = {
             "input_ids": ids,
             "attention_mask": [1] * len(ids),
             "labels": [*labels[1:], IGNORED],
         }
+        return self._with_answer(prepared, sample)
 
     def forward(self, model: torch.nn.Module, batch: Any) -> Any:
         mask = batch["attention_mask"]
@@ -211,14 +226,26 @@ class CausalLanguageModelling(_Language):
             start -= 1
         return ids[: start + 1], labels[start : end + 1]
 
+    def _messages(self, sample: Any) -> list[Any]:
+        keys = filter(None, [*self._input_keys, self._target_key])
+        return [message for key in keys for message in messages_in(field(sample, key))]
+
+    def _answer(self, sample: Any) -> str | None:
+        if not self._is_chat:
+            return super()._answer(sample)
+        turns = [x["content"] for x in self._messages(sample) if x["role"] == "assistant"]
+        return str(turns[-1] or "") if turns else ""
+
+    def _use(self) -> dict[str, Any]:
+        """Answers that begin with white space were given no separator."""
+        answer = None if self._is_chat else self._answer(self._columns.sample)
+        return super()._use() | {"separator": self._separator * bool((answer or "")[:1].strip())}
+
     def _labelled(self, sample: Any, phase: Phase) -> tuple[list[int], list[int]]:
         tokenizer = self.inputs.tokenizer
         answers: Sequence[Stretch]
         if self._is_chat:
-            keys = filter(None, [*self._input_keys, self._target_key])
-            text, answers = rendered(
-                tokenizer, [m for k in keys for m in messages_in(field(sample, k))]
-            )
+            text, answers = rendered(tokenizer, self._messages(sample))
         else:
             prompt = self._prompt(sample, phase)
             answer = _text(sample, self._target_key) if self._target_key else ""
@@ -248,7 +275,9 @@ class CausalLanguageModelling(_Language):
 
     def _attach(self, family: Family, device: torch.device) -> None:
         super()._attach(family, device)
-        if _sees_ahead(family.module, device):
+        with torch.inference_mode(False), torch.enable_grad():
+            sees_ahead = _sees_ahead(family.module, device)
+        if sees_ahead:
             raise InputError(
                 "This model sees the tokens that it should predict, as an encoder such as BERT "
                 "does. Use a decoder."
@@ -320,12 +349,14 @@ class SequenceToSequence(_Language):
             truncation=True,
             max_length=self.inputs.max_tokens,
         )
-        return {key: source[key] for key in ("input_ids", "attention_mask")} | {
-            "labels": target["input_ids"]
-        }
+        prepared = {key: source[key] for key in ("input_ids", "attention_mask")}
+        return self._with_answer(prepared | {"labels": target["input_ids"]}, sample)
 
     def forward(self, model: torch.nn.Module, batch: Any) -> Any:
-        return model(**batch, use_cache=False).logits
+        return model(**{k: v for k, v in batch.items() if k != "answer"}, use_cache=False).logits
+
+    def _use(self) -> dict[str, Any]:
+        return super()._use() | {"prefix": self._prefix}
 
     def tokens(self, batch: Any) -> int:
         return super().tokens(batch) + int(self.weight(batch))

@@ -41,14 +41,20 @@ class Metric:
         if not callable(function):
             raise InputError(f"A metric is a name or a function, not {function!r:.60}.")
         inner = getattr(function, "func", function)
-        name = name or getattr(inner, "__name__", type(inner).__name__)
+        name = name or getattr(inner, "__name__", type(inner).__name__).replace("<lambda>", "score")
         reads = getattr(inner, "reads", _PAIR)
         if next(iter(inspect.signature(function).parameters), "") == "y_true":  # scikit-learn's
             reads = "target", "prediction"
         return cls(name, function, is_higher_better(name), reads)
 
     def __call__(self, observed: Observations) -> float:
-        return float(self.function(*(observed[name] for name in self.reads)))
+        score = self.function(*(observed[name] for name in self.reads))
+        try:
+            return float(score)
+        except (TypeError, ValueError, RuntimeError):
+            raise InputError(
+                f"The metric {self.name} must give one number in all, not {score!r:.40}."
+            ) from None
 
 
 class MetricKeys(SharedKeys):

@@ -31,6 +31,13 @@ class FunctionTask(Task):
         return scores if isinstance(scores, Mapping) else {name: scores}
 
 
+class Scores(dict[str, Any]):
+    """By name, with the names of those that are better when they are `lower`."""
+
+    def __init__(self) -> None:
+        self.lower: list[str] = []
+
+
 class LmEval(Task):
     """A task or group of EleutherAI's lm-eval, for a language model. `metric` is one that is a
     mean over the samples, by default the first. `include_path` is a folder of your own tasks."""
@@ -81,13 +88,14 @@ class LmEval(Task):
                 for metric in sample["metrics"]:
                     key = f"{metric},{sample['filter']}".removesuffix(",none")
                     by_sample.setdefault(key, []).append(sample[metric])
-        scores: dict[str, Any] = {}
+        scores, directions = Scores(), found["higher_is_better"].get(self._name, {})
         for key, value in found["results"].get(self._name, {}).items():
             if "," in key and "_stderr" not in key and isinstance(value, float | int):
                 # Where the score is no plain mean, such as BLEU, it stands without an interval.
                 values = by_sample.get(key := key.removesuffix(",none"), [None])
                 is_mean = all(isinstance(x, float | int | np.number) for x in values)
                 scores[key] = values if is_mean and np.isclose(np.mean(values), value) else value
+                scores.lower += [key] * (directions.get(key.partition(",")[0]) is False)
         if not scores:
             raise InputError(f"lm-eval has no score for {self._name} as a whole. Name its tasks.")
         return scores

@@ -160,8 +160,14 @@ class Classification(_Supervised):
             None if given or classes or is_stream(train) else column(train, self._target_keys[0])
         )
         self._set_labels(given or classes or _labels_among(values or ()))
+        if values and not self.labels:
+            raise InputError(
+                f"{sample_id(train, 0)} has no label, and nor has any other. Add them."
+            )
 
     def _check_shape(self, output: Any) -> None:
+        if output.ndim == 3 and self.inputs.tokenizer is not None:
+            raise InputError("This model predicts tokens. Use sequence_classifier or text_encoder.")
         if output.ndim != 2 or output.shape[1] < max(2, len(self.labels)):
             raise InputError(
                 f"The model gives an output of shape {list(output.shape)}, but there are "
@@ -213,6 +219,8 @@ class Classification(_Supervised):
         super()._attach(family, device)
         if family.head and family.head.labels:
             self._set_labels(list(family.head.labels))
+        if len(self.labels) > 2 and any(metric.name == "binary_f1" for metric in self._metrics):
+            raise InputError(f"binary_f1 is for two classes, not {len(self.labels)}. Use f1.")
         for phase in Phase.VALID, Phase.TEST:
             dataset = getattr(self.data, phase)
             values = None if dataset is None else column(dataset, self._target_keys[0])
@@ -264,6 +272,8 @@ class Classification(_Supervised):
             value = self._places[value]
         if value is None or not (label := _label(value)):
             raise InputError("It has no label. Give it one, or leave that split out.")
+        if label not in self._numbers and label.isdecimal() and int(label) < len(self._places):
+            label = self._places[int(label)]  # a CSV file's numbers are texts
         if label not in self._numbers:
             hint = (
                 suggestion(label, self.labels)
@@ -309,6 +319,7 @@ def _labels_among(values: Iterable[Any]) -> list[str]:
 def _label(value: Any) -> str:
     """One spelling for 1, "1" and "1.0"."""
     text = str(value.item() if hasattr(value, "item") else value).strip()
+    text = unicodedata.normalize("NFC", text)
     return text.partition(".")[0] if re.fullmatch(r"-?\d+\.0*", text) else text
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -52,6 +53,7 @@ class Task(Hook):
     _score_names: tuple[str, ...] = ()  # where they are known in advance
     _kind = ""  # how a merged model predicts for it
     _metric_names: tuple[str, ...] = ()  # the built-in ones that fit; the first is the default
+    _input_keys: Sequence[str | int] = ()
     _metrics: Sequence[Metric] = ()  # those that were asked for
     run: Run
     data: Splits | None = None
@@ -174,12 +176,25 @@ class Task(Hook):
                     f"The metric {name} does not fit this task. Use {listing(self._metric_names)}, "
                     "or a function of your own."
                 )
+        names = [metric.name for metric in metrics]
+        metrics = [
+            replace(x, name=f"{x.name}_{count + 1}") if (count := names[:n].count(x.name)) else x
+            for n, x in enumerate(metrics)
+        ]
         self._metrics, self.monitor = metrics, metrics[0].name
         self._score_names = ("loss", *self._score_names, *(metric.name for metric in metrics))
 
     def _observe(self, output: Any, batch: Any, observing: Observing) -> Mapping[str, Any]:
         """What the metrics read, with a row for each sample."""
         return {}
+
+    def _use(self) -> dict[str, Any]:
+        """What a merged model's folder must record to predict for this task."""
+        parts = (getattr(type(self), name) for name in ("prepare", "collate", "forward"))
+        is_own = any(not part.__module__.startswith("weightsmith.") for part in parts)
+        own_code = type(self).__name__ if is_own else None
+        columns = [key for key in self._input_keys if isinstance(key, str)]
+        return {"kind": self._kind, "own_code": own_code, "columns": columns}
 
     def _probe_rows(self, model: torch.nn.Module, batch: Any) -> tuple[Any, Any]:
         """The outputs and targets that a linear head is fitted to."""

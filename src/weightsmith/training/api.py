@@ -20,7 +20,7 @@ from weightsmith.data.loader import Batches
 from weightsmith.data.randomness import Stream, derive
 from weightsmith.data.splits import Phase, is_in_memory
 from weightsmith.errors import InputError, warn
-from weightsmith.evaluation.heads import prepare_head
+from weightsmith.evaluation.fitting import prepare_head
 from weightsmith.models.devices import find_device, seeder
 from weightsmith.models.family import Family
 from weightsmith.models.heads import HeadMode

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import datasets
@@ -34,7 +35,8 @@ class _Indexed(_Rows):
         return len(self.dataset)
 
     def stored(self, index: int) -> dict[str, Any]:
-        return dict(self._undecoded[index : index + 1].to_pylist()[0])
+        row = self._undecoded[index : index + 1].to_pylist()[0]
+        return {key: _content(value) for key, value in row.items()}
 
     @cached_property
     def _undecoded(self) -> Any:
@@ -45,6 +47,14 @@ class _Indexed(_Rows):
 
     def column(self, key: str) -> list[Any]:
         return [self._named(key, value) for value in self.dataset.select_columns(key)[:][key]]
+
+
+def _content(value: Any) -> Any:
+    """An image or a sound is its bytes, whether the table holds them or only their file's name."""
+    if not isinstance(value, dict) or value.keys() != {"bytes", "path"}:
+        return value
+    is_local = value["bytes"] is None and os.path.isfile(value["path"])
+    return Path(value["path"]).read_bytes() if is_local else value["bytes"] or value["path"]
 
 
 class _Streamed(_Rows):

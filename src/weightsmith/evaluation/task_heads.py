@@ -1,0 +1,73 @@
+"""Which head each task is scored with."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from weightsmith.errors import InputError, WeightsmithNote, warn
+from weightsmith.evaluation.fitting import head_mode
+from weightsmith.evaluation.manifest import head_file
+from weightsmith.evaluation.scorer import Scorer
+from weightsmith.models.entries import Entry
+from weightsmith.models.heads import FittedHead, HeadMode
+from weightsmith.models.pool import ModelPool
+from weightsmith.reports.results import BASE
+from weightsmith.weights.checkpoint import Checkpoint
+from weightsmith.weights.formats.side_files import content
+
+
+class TaskHeads:
+    """A task takes its expert's head, or else one made on the base, or else one that is lent."""
+
+    def __init__(self, scorer: Scorer, models: ModelPool) -> None:
+        self._scorer, self._models = scorer, models
+
+    def is_needed(self, name: str) -> bool:
+        family = self._scorer.family
+        is_within = family.backbone is family.module
+        return bool(family.head_tensors()) and bool(is_within or self._scorer.wanted(name))
+
+    def mode(self, name: str) -> HeadMode:
+        setup = self._scorer.tasks[name]
+        if setup.task.data is None:
+            return HeadMode.TRAINED
+        return head_mode(self._scorer.family, setup.task, setup.head)
+
+    def of_expert(self, name: str) -> FittedHead | None:
+        return self._saved(name, self._models._entry(name)) if name in self._models else None
+
+    def made(self, name: str) -> FittedHead:
+        self._scorer.use(self._models.base)
+        return self._scorer.made_head(name, self.mode(name))
+
+    def lent(self, name: str, lenders: Mapping[str, Entry]) -> FittedHead:
+        lenders = {**lenders, BASE: self._models._entry(BASE)}
+        for entry in lenders.values():
+            if head := self.of_merge(name, self._models._weights_of(entry)):
+                return head
+        # With several tasks, a model's one head may have the right labels and another meaning.
+        for lender, entry in lenders.items() if len(self._scorer.tasks) == 1 else ():
+            if head := self._saved(name, entry):
+                warn(f"Every model is scored with the head of {lender}.", WeightsmithNote)
+                return head
+        advice = "Name the task's `expert`, or a run that has trained it"
+        if name in self._models:
+            advice = "Its expert has none for this family. Set the `model` that it was trained with"
+        raise InputError(
+            f"There is no head to score it with. {advice}, or set `head: frozen_probe` to fit one "
+            "on the base."
+        )
+
+    def of_merge(self, name: str, checkpoint: Checkpoint) -> FittedHead | None:
+        """From the heads that an experiment has left with it."""
+        if (file := checkpoint.files.get(path := head_file(name))) is None:
+            return None
+        return self._named(name, FittedHead.from_bytes(content(file), f"{checkpoint.name}/{path}"))
+
+    def _saved(self, name: str, entry: Entry) -> FittedHead | None:
+        found = self.of_merge(name, self._models._weights_of(entry))
+        found = found or entry.saved_head(self._scorer.family)
+        return found and self._named(name, found)
+
+    def _named(self, name: str, head: FittedHead) -> FittedHead:
+        return head.named_for(wanted) if (wanted := self._scorer.wanted(name)) else head

@@ -1,0 +1,94 @@
+"""All that can fail in an experiment without training or merging, found before its first stage."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+
+from weightsmith.errors import InputError, Problems, listing
+from weightsmith.evaluation.manifest import stored_labels
+from weightsmith.evaluation.task_setups import blaming
+from weightsmith.experiments.experts import Trainees
+from weightsmith.experiments.merges import Planner
+from weightsmith.experiments.reading import Experiment
+from weightsmith.experiments.store import Store
+from weightsmith.models.family import Family
+from weightsmith.models.heads import FittedHead
+from weightsmith.reports.results import BASE
+
+
+def check(experiment: Experiment, store: Store, trainees: Trainees, planner: Planner) -> None:
+    bench, family, problems = experiment.bench, _family(experiment), Problems()
+    with problems.collecting():
+        bench.check()
+    for name in bench.models:
+        with problems.collecting(
+            experiment.document.where(*experiment.config.place_of_expert(name))
+        ):
+            key = store.key("fits", *(store.digest(bench.models[x]) for x in (name, BASE)))
+            if not store.record(key):
+                bench.scorer.use(bench.models[name])
+                store.remember(key, True)
+    if not problems:
+        with problems.collecting():
+            untrained = [name for name in bench.tasks if name not in experiment.to_train]
+            bench.heads(untrained, make=lambda _: None)
+            _check_class_orders(experiment, family)
+
+    # The base stands in for an expert that is yet to be trained, or to be written in its layout.
+    base, given = bench.models.base, dict(bench.models.items())
+    inputs = {path for model in (base, *given.values()) for path in model.inputs}
+    real = {k: x for k, x in given.items() if family.is_stored_as(base) and family.merges_with(x)}
+    trial = {x: real.get(x) or replace(base, name=x, locations=()) for x in experiment.models}
+    for name in experiment.merges:
+        with problems.collecting():
+            inputs |= planner.plan(name, trial, is_trial=True).checkpoint.inputs
+    problems.raise_any()
+
+    merges = [store.place("merges", name) for name in experiment.merges]
+    _refuse_inputs(
+        [*(x.folder for x in trainees), *merges, store.folder / "inputs", store.cache], inputs
+    )
+    for trainee in trainees.pending():
+        with problems.collecting(), blaming(trainee.name):
+            trainee.check(bench.models)
+    problems.raise_any()
+
+
+def _family(experiment: Experiment) -> Family:
+    try:
+        return experiment.bench.scorer.family
+    except InputError as error:
+        where = experiment.document.where("model" if experiment.config.model else "base")
+        placed = (text if text.startswith(where) else f"{where}: {text}" for text in error.problems)
+        raise InputError(*placed) from error
+
+
+def _check_class_orders(experiment: Experiment, family: Family) -> None:
+    """Where the last layer is merged too, each output must mean the same in every model."""
+    bench = experiment.bench
+    heads = {} if family.has_heads else {name: bench.scorer.wanted(name) for name in bench.tasks}
+    classes = {name: (head, head.labels) for name, head in heads.items() if head and head.labels}
+    for name, (wanted, ours) in classes.items():
+        models = (bench.models[model] for model in (BASE, *bench.models))
+        orders = {model.name: stored_labels(model, name) for model in models}
+        orders |= {f"the task {other}": labels for other, (_, labels) in classes.items()}
+        for owner, theirs in orders.items():
+            if theirs != ours and sorted(theirs) == sorted(ours):
+                raise InputError(
+                    f"The task {name} has its classes in another order than {owner}. List them as "
+                    f"its `labels`: [{listing(theirs, 12)}]. All the models and tasks must agree."
+                )
+        if name in bench.models and (own := stored_labels(bench.models[name], name)):
+            FittedHead(len(own), own, {}, origin=bench.models[name].name).named_for(wanted)
+
+
+def _refuse_inputs(places: Iterable[Path], inputs: Iterable[Path]) -> None:
+    real = [path.resolve() for path in inputs]
+    for place in places:
+        for path in (path for path in real if path.is_relative_to(place.resolve())):
+            raise InputError(
+                f"This run would replace {place}, but {path} is one of its inputs. Copy that "
+                "elsewhere, or choose another output."
+            )

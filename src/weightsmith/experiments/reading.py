@@ -1,0 +1,94 @@
+"""From an experiment file to its models and tasks."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from weightsmith.config.composing import Source, compose
+from weightsmith.config.documents import Document
+from weightsmith.config.spec import validate
+from weightsmith.data.splits import Phase
+from weightsmith.errors import InputError, Problems
+from weightsmith.evaluation.bench import Bench
+from weightsmith.evaluation.task_setups import TaskSetup, TaskSetups
+from weightsmith.experiments.settings import ExperimentConfig, TaskEntry
+from weightsmith.models.devices import find_device
+from weightsmith.models.pool import ModelPool
+from weightsmith.reports.results import BASE
+
+
+@dataclass(frozen=True)
+class Experiment:
+    name: str
+    config: ExperimentConfig
+    document: Document
+    bench: Bench
+
+    @property
+    def merges(self) -> list[str]:
+        return list(self.config.merges)
+
+    @property
+    def to_train(self) -> list[str]:
+        """A task with neither an expert nor training data is only scored."""
+        given = self.config.given_experts()
+        tasks = ((name, setup.task) for name, setup in self.bench.tasks.items())
+        return [name for name, x in tasks if name not in given and x.data and x._has(Phase.TRAIN)]
+
+    @property
+    def models(self) -> list[str]:
+        """The base, then the experts in the order of the file."""
+        experts = {*self.config.given_experts(), *self.to_train}
+        listed = dict.fromkeys([*self.config.tasks, *self.config.experts])
+        return [BASE, *filter(experts.__contains__, listed)]
+
+
+def read_experiment(
+    source: Source | None, overrides: Sequence[str], keys: Mapping[str, Any]
+) -> Experiment:
+    """Every model's headers and all the data are read, and all faults are raised together."""
+    document = compose({} if source is None else source, keys, overrides=overrides)
+    if not document.data.keys() & {"tasks", "base"} and "merge_method" in document.data:
+        raise InputError(f"{document.label} is a recipe. Run it with `weightsmith merge`.")
+    if "task" in document.data and "tasks" not in document.data:
+        raise InputError(
+            f"{document.where('task')}: An experiment has `tasks`, by name. For one `task`, use "
+            "`weightsmith train`."
+        )
+    config, problems = validate(ExperimentConfig, document), Problems()
+
+    def setup(entry: TaskEntry) -> TaskSetup:
+        training = config.training(entry.train)
+        return TaskSetup(entry.task, training.head, training.loaders)
+
+    with problems.collecting(document.where("evaluate", "device")):
+        find_device(config.evaluate.device)
+    with problems.collecting():
+        models = _model_pool(config, document)
+    with problems.collecting():
+        given = {name: setup(entry) for name, entry in config.tasks.items()}
+        unscored = {BASE: setup(config.pretrain)} if config.pretrain else {}
+        tasks = TaskSetups(given, config.evaluate.split, config.seed, unscored)
+    problems.raise_any()
+    title = "experiment" if source is None or isinstance(source, Mapping) else Path(source).stem
+    bench = Bench(tasks, models, config.evaluate, config.seed)
+    return Experiment(config.name or title, config, document, bench)
+
+
+def _model_pool(config: ExperimentConfig, document: Document) -> ModelPool:
+    problems, base, block = Problems(), config.base, config.model
+    if base is None:
+        base, block = {"type": block} if isinstance(block, str) else block, None
+    with problems.collecting(document.where("base" if config.base is not None else "model")):
+        pool = ModelPool(base, model=block, seed=config.seed)
+        pool._entry(BASE).check()
+    problems.raise_any()
+    for name, expert in config.given_experts().items():
+        with problems.collecting(document.where(*config.place_of_expert(name))):
+            pool.add(name, expert)
+            pool._entry(name).check()
+    problems.raise_any()
+    return pool

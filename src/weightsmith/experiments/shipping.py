@@ -1,0 +1,62 @@
+"""The files that make a merge usable on its own, and just as it was scored."""
+
+from __future__ import annotations
+
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+from weightsmith.config.components import described
+from weightsmith.evaluation.bench import Heads
+from weightsmith.evaluation.manifest import (
+    FORMAT,
+    PREDICTOR_FILE,
+    Manifest,
+    TaskUse,
+    head_file,
+    without_loaders,
+)
+from weightsmith.experiments.reading import Experiment
+from weightsmith.models.family import Family
+from weightsmith.weights.checkpoint import Checkpoint
+from weightsmith.weights.formats.side_files import SideFiles, belongs_to_tokenizer, write_json
+
+_OF_THE_BASE = "path", "tokenizer", "start_from", "lora"
+
+
+def files_for_use(experiment: Experiment, heads: Heads) -> dict[str, bytes]:
+    """The heads, the labels, and how the model is built and fed."""
+    bench, uses = experiment.bench, {}
+    for name, setup in bench.tasks.items():
+        declared = experiment.config.tasks[name].task
+        steps = (
+            setup.task.preprocess if declared.is_live else described(declared).get("preprocess", ())
+        )
+        labels = getattr(heads[name] or bench.scorer.wanted(name), "labels", None)
+        uses[name] = TaskUse(labels=labels, preprocess=described(steps), **setup.task._use())
+    block = None
+    if not bench.component.is_live:
+        own = without_loaders(described(bench.component))
+        block = {key: value for key, value in own.items() if key not in _OF_THE_BASE}
+    manifest = Manifest(model=block, tasks=uses).model_dump(mode="json", exclude_defaults=True)
+    files = {PREDICTOR_FILE: write_json({"format": FORMAT, **manifest})}
+    with tempfile.TemporaryDirectory() as folder:
+        bench.scorer.family.inputs.save(Path(folder))
+        for file in filter(Path.is_file, Path(folder).rglob("*")):
+            files[str(file.relative_to(folder))] = file.read_bytes()
+    return files | {head_file(name): head.to_bytes() for name, head in heads.items() if head}
+
+
+def usable(family: Family, merged: Checkpoint, files: SideFiles) -> Checkpoint:
+    """It gets the tokenizer that the family has, unless the merge has made another."""
+    keeps_own = not family.feeds(merged)
+    theirs = {
+        path: file
+        for path, file in merged.files.items()
+        if not path.startswith("heads/") and (keeps_own or not belongs_to_tokenizer(path))
+    }
+    ours = {x: file for x, file in files.items() if not (keeps_own and belongs_to_tokenizer(x))}
+    config = merged.config
+    if config and not family.has_heads and not hasattr(family.module, "config"):
+        config = {k: v for k, v in config.items() if k != "id2label"} or None  # one task's
+    return replace(merged, files=theirs | ours, config=config)
