@@ -1,6 +1,6 @@
 """Time scoring beside a plain batched loop.
 
-    python benchmarks/evaluate.py TEXTS [--repeats 3]
+    python benchmarks/evaluate.py [TEXTS] [--repeats 3]
 
 TEXTS is a folder with a test.jsonl, whose rows have a `text` and a `label`. The image
 case uses scikit-learn's digits. Both sides load a model, and score it with the same head. They take
@@ -105,7 +105,7 @@ def measure(name, case, repeats):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("texts", type=Path, metavar="TEXTS")
+    parser.add_argument("texts", type=Path, nargs="?", metavar="TEXTS")
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
     warnings.simplefilter("ignore", ws.WeightsmithNote)
@@ -113,7 +113,8 @@ def main():
     transformers.logging.disable_progress_bar()
     print("| Model | Samples | Plain loop | weightsmith | Times the plain loop |")
     print("|---|--:|--:|--:|--:|")
-    measure("all-MiniLM-L6-v2", Texts(options.texts), options.repeats)
+    if options.texts:
+        measure("all-MiniLM-L6-v2", Texts(options.texts), options.repeats)
     measure("ResNet-50, 64 pixels", Images(), options.repeats)
 
 

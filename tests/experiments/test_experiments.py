@@ -261,6 +261,7 @@ def test_everything_is_checked_before_the_first_stage(old, new, message, file, m
     ("name", "row", "message"),
     [
         ("least/train.csv", "1,2,x,4,0", r"least/train.csv, line 82: Its 'c' is 'x', not a number"),
+        ("least/test.csv", "1,2,3,y,0", r"least/test.csv, line 62: Its 'd' is 'y'"),
         ("least/val.csv", "1,2,,4,0", r"least/val.csv, line 22: "),
         (
             "most/test.csv",

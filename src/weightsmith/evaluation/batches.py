@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections import deque
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import closing
 from typing import Any
 
 import numpy as np
@@ -13,7 +15,7 @@ from weightsmith.data import COLLATORS
 from weightsmith.data.collation import bytes_in, to_device
 from weightsmith.data.fetching import TOLERANCE_ADVICE
 from weightsmith.data.settings import LoaderSettings
-from weightsmith.data.splits import Phase
+from weightsmith.data.splits import Phase, is_in_memory
 from weightsmith.errors import InputError
 from weightsmith.tasks.task import Task
 from weightsmith.weights.dtypes import Array
@@ -35,13 +37,25 @@ class Prepared:
         self.order: Array | None = None  # the place in the split of each sample as it comes
 
     def __iter__(self) -> Iterator[Any]:
-        is_text = self._task.inputs.tokenizer is not None and not self._settings.collate
-        if self._kept is None and is_text:
-            self._kept = self._by_length()
+        self._tokenise()
         for batch in self._keeping() if self._kept is None else self._kept:
             yield to_device(batch, self._device)  # in new containers, so the kept ones stay
 
-    def _read(self, settings: LoaderSettings) -> Iterator[Any]:
+    def sample(self) -> Any:
+        """A small batch. Data that is in memory is read through, so that a bad row shows now."""
+        self._tokenise()
+        if self._kept is None and is_in_memory(self._dataset) and not self._task.inputs.processor:
+            deque(self, maxlen=0)
+        small = self._settings.model_copy(update={"batch_size": 2, "num_workers": 0})
+        with closing(self._read(small)) as batches:
+            return to_device(self._kept[-1] if self._kept else next(batches), self._device)
+
+    def _tokenise(self) -> None:
+        is_text = self._task.inputs.tokenizer is not None and not self._settings.collate
+        if self._kept is None and is_text:
+            self._kept = self._by_length()
+
+    def _read(self, settings: LoaderSettings) -> Generator[Any, None, None]:
         loader = self._task._loader_of(
             self._dataset, Phase.TEST, settings, self._seed, self._device
         )

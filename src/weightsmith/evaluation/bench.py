@@ -42,7 +42,7 @@ class Bench:
     @cached_property
     def scorer(self) -> Scorer:
         family = self.models._family(self.models._builder.first_head)
-        return Scorer(family, self.tasks, self.settings, self.seed)
+        return Scorer(family, self.models.base, self.tasks, self.settings, self.seed)
 
     @property
     def task_heads(self) -> TaskHeads:

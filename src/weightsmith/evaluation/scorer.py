@@ -30,6 +30,7 @@ class Scorer:
     def __init__(
         self,
         family: Family,
+        base: Checkpoint,
         tasks: Mapping[str, TaskSetup],
         settings: Scoring,
         seed: int,
@@ -41,29 +42,31 @@ class Scorer:
         self._autocast = autocaster(self.device, settings.precision)
         self._blank = family.fitted_head() if family.head and family.head_tensors() else None
         self._attached: dict[tuple[str, Any], tuple[Task, Prepared]] = {}
-        self._in_use = Checkpoint({})
+        self._in_use = base
+        self._built_with = base if base.locations else None  # live weights may change
 
     def wanted(self, name: str) -> Head | None:
         task: Task = self.tasks[name].task
         return task._head(is_needed=self.family.has_heads)
 
     def use(self, checkpoint: Checkpoint) -> None:
+        is_there, self._built_with = checkpoint is self._built_with, None
         with span("loading"):
             self._current = self.family.shaped_for(checkpoint)
-            self._current.fill(checkpoint)
+            if not is_there:
+                self._current.fill(checkpoint)
         self._in_use = checkpoint
 
     def check(self, name: str) -> None:
-        """Read a task's whole split, and pass a batch of it through the model."""
+        """Read a task's split, and try the model on a little of it."""
         self._current = self.family
         task, batches = self._attach(name)
         if task.data is None:
             return
         wanted = self.wanted(name)
         with self._scoring(self._resized(self._blank, wanted) if self._blank and wanted else None):
-            for batch in batches:
-                task.loss(task.forward(self.family.module, batch), batch)
-                break
+            batch = batches.sample()
+            task.loss(task.forward(self.family.module, batch), batch)
 
     def made_head(self, name: str, mode: HeadMode) -> FittedHead:
         """A zero-shot head or a probe, on the weights that are in use."""
@@ -83,7 +86,8 @@ class Scorer:
             labels = head.labels if head else stored_labels(self._in_use, name)
             is_known = head or (wanted and sorted(labels or ()) == sorted(wanted.labels or ()))
             observer = Observer(task, card.metrics, model, labels if is_known else None)
-            for batch in batches:
+            is_convolutional = any(isinstance(x, torch.nn.BatchNorm2d) for x in model.modules())
+            for batch in map(_channels_last, batches) if is_convolutional else batches:
                 output = task.forward(model, batch)
                 if isinstance(output, torch.Tensor) and output.sum(dtype=torch.float32).isnan():
                     raise NonFiniteError("The model gives NaNs, so it has no score.")
@@ -137,3 +141,12 @@ class Scorer:
         if family.inputs is self.family.inputs:
             self._attached[key] = task, batches
         return task, batches
+
+
+def _channels_last(batch: Any) -> Any:
+    """Convolutions are about a seventh quicker so. Only transformers' models are known to cope."""
+    match batch:
+        case tuple([{"pixel_values": torch.Tensor(ndim=4) as pixels} as inputs, target]):
+            laid_out = pixels.contiguous(memory_format=torch.channels_last)
+            return {**inputs, "pixel_values": laid_out}, target
+    return batch
