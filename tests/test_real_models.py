@@ -68,9 +68,12 @@ def test_a_training_example_improves_its_validation_score(name, score, gain, tmp
     for split, count in {"valid": 32, "test": 4}.items():
         file = Path(f"out/docstrings/{split}.jsonl")
         file.write_text("\n".join(file.read_text().splitlines()[:count]))
-    steps = f"stop.max_steps={6 if name == 'lora' else 50}"  # cut short
+    short = [f"stop.max_steps={6 if name == 'lora' else 35}"]
+    if name == "images":  # with no test split
+        digits = "{type: digits, images: true}"
+        short += [f"task.data={{type: splits, train: {digits}, valid: {digits}}}"]
     with warnings.catch_warnings(action="ignore", category=ws.WeightsmithNote):
-        ws.train(examples / f"{name}.yml", steps, out="run", quiet=True)
+        ws.train(examples / f"{name}.yml", *short, out="run", quiet=True)
     first, *_, last = (line[f"valid/{score}"] for line in runs.lines("run", "valid"))
     assert (last - first) / gain > 1
     assert len(ws.load("run/model")) > 100

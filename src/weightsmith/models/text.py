@@ -15,6 +15,7 @@ from torch import nn
 
 from weightsmith.config.blocks import Located
 from weightsmith.config.choices import Choice
+from weightsmith.config.signatures import signature_of
 from weightsmith.errors import InputError
 from weightsmith.models.family import Inputs
 from weightsmith.models.heads import Head, Headed, linear_head, saved_head
@@ -106,6 +107,11 @@ def text_inputs(
             f"The tokenizer of {path} has {len(tokenizer):,} tokens, but the model only {rows:,}. "
             "Name the model's own as `tokenizer`."
         )
+    takes = signature_of(model.forward)
+    if "token_type_ids" not in takes.parameters and not takes.is_open:
+        tokenizer.model_input_names = [
+            x for x in tokenizer.model_input_names if x != "token_type_ids"
+        ]
     return TextInputs(tokenizer, model.config, max_tokens)
 
 
