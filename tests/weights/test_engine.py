@@ -97,3 +97,16 @@ def test_threads_that_the_memory_has_no_room_for_are_warned_of():
         ws.WeightsmithWarning, match="room for 24 threads.* 64 need a limit of 576 MB"
     ):
         ws.limits(threads=64)
+
+
+@pytest.mark.parametrize("fsync", [False, True])
+def test_a_signal_while_a_thread_starts_is_what_the_caller_sees(
+    fsync, llamas, tmp_path, monkeypatch
+):
+    def interrupted(thread):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("threading.Thread.start", interrupted)
+    with ws.limits(threads=2), pytest.raises(KeyboardInterrupt):
+        ws.load(llamas[0]).save(tmp_path / "out", fsync=fsync)
+    assert not list(tmp_path.iterdir())

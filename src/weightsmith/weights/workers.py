@@ -73,7 +73,8 @@ class Workers:
         """Wait for every thread to leave, and return the failure that ended the work, if any."""
         self._closed = True
         self.wake()
-        for thread in self._threads:
+        # A signal may have cut a thread's start short. That one finds the pool closed, and leaves.
+        for thread in filter(threading.Thread.is_alive, self._threads):
             thread.join()
         return self._failure
 

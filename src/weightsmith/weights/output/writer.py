@@ -124,13 +124,13 @@ def _flushing(enabled: bool) -> Iterator[Callable[[Path], None]]:
             failures.append(error)
 
     flusher = threading.Thread(target=flush, daemon=True)
-    if enabled:
-        flusher.start()
     try:
+        if enabled:
+            flusher.start()
         yield dirty.add
     finally:
         stopped.set()
-        if enabled:
+        if flusher.is_alive():
             flusher.join()
     if failures:
         raise failures[0]
