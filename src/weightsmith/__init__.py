@@ -44,6 +44,11 @@ _LAZY = {
     "Results": "reports.results",
     "evaluate": "experiments.api",
     "run": "experiments.api",
+    "Profile": "reports.profiles",
+    "Profiled": "profilers.profiler",
+    "Profiler": "profilers.profiler",
+    "profile": "profilers.scripts.launching",
+    "span": "profiling.spans",
 }
 
 __all__ = [
@@ -61,6 +66,9 @@ __all__ = [
     "PerModel",
     "Phase",
     "Predictor",
+    "Profile",
+    "Profiled",
+    "Profiler",
     "Regression",
     "Reinforcement",
     "Results",
@@ -79,8 +87,10 @@ __all__ = [
     "limits",
     "load",
     "merge",
+    "profile",
     "register",
     "run",
+    "span",
     "train",
 ]
 
@@ -94,7 +104,11 @@ if _TYPE_CHECKING:
     from weightsmith.merging.extraction import extract_lora
     from weightsmith.merging.methods.method import Method, PerModel
     from weightsmith.models.pool import ModelPool
+    from weightsmith.profilers.profiler import Profiled, Profiler
+    from weightsmith.profilers.scripts.launching import profile
+    from weightsmith.profiling.spans import span
     from weightsmith.registries import build, register
+    from weightsmith.reports.profiles import Profile
     from weightsmith.reports.results import Results
     from weightsmith.tasks.hook import Hook
     from weightsmith.tasks.language import CausalLanguageModelling, SequenceToSequence

@@ -80,6 +80,7 @@ _EXTRAS = dict.fromkeys(["torch", "transformers", "peft", "safetensors", "PIL", 
 _EXTRAS |= {
     "datasets": "train",
     "pyarrow": "train",
+    "pyinstrument": "train",
     "tensorboard": "tensorboard",
     "gymnasium": "rl",
     "timm": "vision",

@@ -27,3 +27,11 @@ def file_name(name: str) -> str:
     """Any name as one visible file's, with % and a code for each character that cannot be there."""
     unsafe = r'^[. ]|[. ]$|[\x00-\x1f\x7f%/\\:*?"<>|+@]'
     return re.sub(unsafe, lambda match: f"%{ord(match[0]):02X}", name)
+
+
+def brief_seconds(seconds: float) -> str:
+    """Three digits, in the unit that suits them."""
+    units = ("h", 3600, 5400), ("min", 60, 600), ("s", 1, 0.9995), ("ms", 1e-3, 0.9995e-3)
+    name, size = next((unit[:2] for unit in units if seconds >= unit[2]), ("us", 1e-6))
+    value = seconds / size
+    return f"{value:,.{0 if value >= 99.95 or not value else 1 if value >= 9.995 else 2}f} {name}"

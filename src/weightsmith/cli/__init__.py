@@ -14,13 +14,24 @@ from types import FrameType
 from typing import NoReturn
 
 from weightsmith._version import VERSION
-from weightsmith.cli import demo, evaluate, extract_lora, inspect, merge, report, run, train
+from weightsmith.cli import (
+    demo,
+    evaluate,
+    extract_lora,
+    inspect,
+    merge,
+    profile,
+    profiling,
+    report,
+    run,
+    train,
+)
 from weightsmith.cli import list as list_names
-from weightsmith.cli.options import load_plugins
+from weightsmith.cli.options import load_plugins, set_for_a_quick_start
 from weightsmith.cli.terminal import say, show_warning
 from weightsmith.errors import InputError, WeightsmithError, WeightsmithWarning
 
-_COMMANDS = (run, demo, merge, train, evaluate, report, inspect, extract_lora, list_names)
+_COMMANDS = (run, demo, merge, train, evaluate, profile, report, inspect, extract_lora, list_names)
 
 
 class _Signalled(BaseException):
@@ -53,6 +64,7 @@ def _parser() -> argparse.ArgumentParser:
         name = command.__name__.rpartition(".")[2].replace("_", "-")
         own = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         command.add_arguments(own)
+        profiling.add_arguments(own, name)
         own.set_defaults(run=command.run)
     return parser
 
@@ -72,8 +84,9 @@ def main(arguments: Sequence[str]) -> int:
         warnings.simplefilter("always", WeightsmithWarning)
         warnings.showwarning = show_warning(quiet=getattr(options, "quiet", False))
         try:
-            load_plugins(options)
-            options.run(options)
+            with profiling.switched_on(options):
+                load_plugins(options)
+                options.run(options)
             sys.stdout.flush()
         except InputError as error:
             for problem in error.problems:
@@ -86,11 +99,7 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def start() -> NoReturn:
-    # Together these take a quarter off the start: no idle BLAS threads, no search of every
-    # installed package for pydantic plugins, and no garbage collection during imports.
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
-    gc.set_threshold(200_000)
+    set_for_a_quick_start()
     for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
         if signal.getsignal(number) is not signal.SIG_IGN:
             signal.signal(number, _interrupt)

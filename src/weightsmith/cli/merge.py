@@ -38,6 +38,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
+    from weightsmith.profiling.merges import merge_times, merge_verdict
+    from weightsmith.profiling.recorder import Recorder
+
+    with Recorder() as recorder, recorder.span("planning"):
+        lines = _merge(options)
+    if lines and not options.quiet:
+        show([*lines, merge_verdict(merge_times(recorder.record()))])
+
+
+def _merge(options: argparse.Namespace) -> list[str]:
+    """Return what there is to say of a model that was written."""
     started = time.monotonic()
     mergekit_flags.apply(options)
     from weightsmith.merging.planning.plan import plan_merge
@@ -67,7 +78,7 @@ def run(options: argparse.Namespace) -> None:
 
             show(preview(replace(plan, checkpoint=result), options.out, shard_size))
             check_output(result, options.out, options.overwrite)
-            return
+            return []
         with progress_display("Merging", options.quiet) as progress:
             result.save(
                 options.out,
@@ -77,7 +88,6 @@ def run(options: argparse.Namespace) -> None:
                 allow_nonfinite=options.allow_nonfinite,
                 progress=progress,
             )
-    if not options.quiet:
-        stored = set(result.values())
-        what = f"{counted(len(stored), 'tensor')}, {format_size(sum(x.nbytes for x in stored))}"
-        show([f"Wrote {what}, to {options.out} in {time.monotonic() - started:.1f} s."])
+    stored = set(result.values())
+    what = f"{counted(len(stored), 'tensor')}, {format_size(sum(x.nbytes for x in stored))}"
+    return [f"Wrote {what}, to {options.out} in {time.monotonic() - started:.1f} s."]

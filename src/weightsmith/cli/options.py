@@ -4,10 +4,27 @@ from __future__ import annotations
 
 import argparse
 import gc
+import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 
 from weightsmith.errors import requiring
+
+_added_variables: list[str] = []
+
+
+def set_for_a_quick_start() -> None:
+    """Together these take a quarter off the start: no idle BLAS threads, no search of every
+    installed package for pydantic plugins, and no garbage collection during imports."""
+    for name, value in ("OPENBLAS_NUM_THREADS", "1"), ("PYDANTIC_DISABLE_PLUGINS", "__all__"):
+        if name not in os.environ:
+            os.environ[name] = value
+            _added_variables.append(name)
+    gc.set_threshold(200_000)
+
+
+def callers_environment() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if name not in _added_variables}
 
 
 def add_limits(parser: argparse.ArgumentParser) -> None:

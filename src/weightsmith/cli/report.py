@@ -1,20 +1,29 @@
-"""Show a run's results again, or compare several runs."""
+"""Show a run's results or profile again, predict a change, or compare several runs."""
 
 from __future__ import annotations
 
 import argparse
 import os
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 from weightsmith.cli.terminal import say, show
-from weightsmith.errors import InputError, Problems, warn
+from weightsmith.errors import InputError, Problems, listing, warn
+
+Run = TypeVar("Run")
 
 _COMPARISON_FILE = "comparison.html"
+_RESULTS, _PROFILE = "results.json", "profile.json"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "runs", metavar="DIR", nargs="+", type=Path, help="a folder of `weightsmith run`"
+        "runs",
+        metavar="DIR",
+        nargs="+",
+        type=Path,
+        help="a folder of `weightsmith run`, `train` or `profile`",
     )
     parser.add_argument(
         "--out",
@@ -22,46 +31,127 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=Path,
         help=f"the page to write (default: DIR/report.html, or for several, {_COMPARISON_FILE})",
     )
+    parser.add_argument(
+        "--predict",
+        nargs="+",
+        action="extend",
+        metavar="key=value",
+        help="only say how long a step would take, such as with num_workers=4",
+    )
+    parser.add_argument(
+        "--loader", metavar="NAME", help="the loader to predict for (default: the training loader)"
+    )
 
 
 def run(options: argparse.Namespace) -> None:
+    profiles = [path for path in options.runs if _is_profile(path)]
+    others = [path for path in options.runs if path not in profiles]
+    if profiles and (experiments := [path for path in others if (path / _RESULTS).exists()]):
+        raise InputError(
+            f"{listing(experiments)} has scores, and {listing(profiles)} a profile. Compare runs "
+            "of one kind. An experiment's profiles are in its experts/TASK."
+        )
+    if options.predict:
+        _predict(options)
+    elif profiles:
+        _report_profiles(options)
+    else:
+        _report_results(options)
+
+
+def _is_profile(path: Path) -> bool:
+    if os.path.isdir(path):
+        return not os.path.lexists(path / _RESULTS) and os.path.lexists(path / _PROFILE)
+    from weightsmith.weights.files import LocalFile
+
+    return os.path.isfile(path) and b'"bottleneck"' in LocalFile(path).read(0, 1024).replace(
+        b"\0", b""
+    )
+
+
+def _read(paths: list[Path], name: str, read: Callable[[Path], Run]) -> dict[Path, Run]:
+    problems = Problems()
+    runs: dict[Path, Run] = {}
+    for path in paths:
+        with problems.collecting():
+            file = path / name if os.path.isdir(path) else path
+            if any(os.path.realpath(file) == os.path.realpath(other) for other in runs):
+                raise InputError(f"{path} is given twice. Name each run once.")
+            runs[file] = read(path)
+    problems.raise_any()
+    return runs
+
+
+def _report_results(options: argparse.Namespace) -> None:
     from weightsmith.reports import files, pages
     from weightsmith.reports.comparison import Comparison
     from weightsmith.reports.ranking import ranking
-    from weightsmith.reports.results import Results
 
-    problems = Problems()
-    runs: dict[Path, Results] = {}
-    for path in options.runs:
-        with problems.collecting():
-            file = files.results_file(path)
-            if any(os.path.realpath(file) == os.path.realpath(other) for other in runs):
-                raise InputError(f"{path} is given twice. Name each run once.")
-            runs[file] = files.read_results(file)
-    problems.raise_any()
-
-    if len(runs) == 1:
-        [(file, results)] = runs.items()
+    if len(runs := _read(options.runs, _RESULTS, files.read_results)) == 1:
+        [results] = runs.values()
         show(ranking(results))
-        page, out = pages.report_page(results), options.out or file.parent / files.REPORT_FILE
+        page = pages.report_page(results)
     else:
-        comparison = Comparison(dict(zip(_labels(list(runs)), runs.values(), strict=True)))
+        comparison = Comparison(_labelled(runs))
         show(comparison.lines())
         for message in comparison.warnings:
             warn(message)
-        page, out = pages.comparison_page(comparison), options.out or Path(_COMPARISON_FILE)
-    files.write_page(page, out)
+        page = pages.comparison_page(comparison)
+    _write(page, list(runs), options.out)
+
+
+def _report_profiles(options: argparse.Namespace) -> None:
+    from weightsmith.reports import profile_comparison, profile_pages
+    from weightsmith.reports.profiles import Profile
+
+    if len(runs := _read(options.runs, _PROFILE, Profile.load)) == 1:
+        [profile] = runs.values()
+        show(str(profile).splitlines())
+        page = profile_pages.profile_page(profile)
+    else:
+        show(profile_comparison.lines(labelled := _labelled(runs)))
+        for message in profile_comparison.warnings(labelled):
+            warn(message)
+        page = profile_pages.comparison_page(labelled)
+    _write(page, list(runs), options.out)
+
+
+def _predict(options: argparse.Namespace) -> None:
+    from weightsmith.profiling.verdict import prediction_text
+    from weightsmith.reports.profiles import Profile
+
+    if len(options.runs) > 1 or options.out:
+        raise InputError("--predict takes one run, and writes nothing. Name one, without --out.")
+    profile, change = Profile.load(options.runs[0]), dict(map(_setting, options.predict))
+    show([prediction_text(profile, profile.predict(change, loader=options.loader))])
+
+
+def _setting(text: str) -> tuple[str, object]:
+    key, has_value, value = (part.strip() for part in text.partition("="))
+    if not has_value:
+        raise InputError(f"--predict takes key=value, such as num_workers=4, not {text!r:.60}.")
+    for kind in int, float:
+        try:
+            return key, kind(value)
+        except ValueError:
+            continue
+    return key, value
+
+
+def _write(page: str, files: list[Path], out: Path | None) -> None:
+    from weightsmith.reports.files import REPORT_FILE, write_page
+
+    out = out or (files[0].parent / REPORT_FILE if len(files) == 1 else Path(_COMPARISON_FILE))
+    write_page(page, out)
     say("note", f"Wrote {out}.")
 
 
-def _labels(files: list[Path]) -> list[str]:
-    """As little of the end of each folder's path as tells them all apart."""
-    from weightsmith.reports.results import RESULTS_FILE
-
-    paths = [Path(os.path.abspath(file)) for file in files]
-    parts = [(path.parent if path.name == RESULTS_FILE else path).parts for path in paths]
+def _labelled(runs: dict[Path, Run]) -> dict[str, Run]:
+    """By as little of the end of each folder's path as tells them all apart."""
+    paths = [Path(os.path.abspath(file)) for file in runs]
+    parts = [(path.parent if path.name in (_RESULTS, _PROFILE) else path).parts for path in paths]
     for count in range(1, max(map(len, parts)) + 1):
         labels = [os.path.join(*each[-count:]) for each in parts]
         if len(set(labels)) == len(labels):
-            return labels
-    return list(map(str, files))
+            return dict(zip(labels, runs.values(), strict=True))
+    return {str(file): each for file, each in runs.items()}

@@ -33,6 +33,12 @@ def show(lines: list[str]) -> None:
         print(harmless(line).encode(encoding, "backslashreplace").decode(encoding))
 
 
+def tell(lines: list[str]) -> None:
+    """Print on standard error, where standard output belongs to something else."""
+    for line in lines:
+        print(harmless(line), file=sys.stderr)
+
+
 def show_warning(quiet: bool) -> Callable[..., None]:
     said: set[str] = set()
 

@@ -33,11 +33,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     if options.nproc != 1:
         raise InputError("This version trains in one process. Leave --nproc out.")
-    with shared.importing_torch():
-        from weightsmith.training.api import run_training
-        from weightsmith.training.progress import summary
+    from weightsmith.profilers.profiler import Profiler
 
-    folder = options.out.expanduser()
-    finished = run_training(options.config, options.overrides, {}, folder, options.quiet)
+    with Profiler() as profiler:
+        with profiler.span("imports"), shared.importing_torch():
+            from weightsmith.training.api import run_training
+            from weightsmith.training.progress import summary
+
+        folder, overrides = options.out.expanduser(), options.overrides
+        finished = run_training(options.config, overrides, {}, folder, options.quiet, profiler)
     if not options.quiet:
         show(summary(finished))

@@ -33,6 +33,12 @@ class Spec(BaseModel):
         return [field.alias or name for name, field in cls.model_fields.items()]
 
 
+class Record(Spec):
+    """A part of a stored file. A later release may add keys without a new format."""
+
+    model_config = ConfigDict(extra="ignore")
+
+
 def validate(spec: type[SpecType], document: Document) -> SpecType:
     """Build a spec, or raise every fault at once, each with its line."""
     try:

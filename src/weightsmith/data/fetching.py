@@ -14,6 +14,7 @@ from weightsmith.data.randomness import HeldGenerators, derive, seed_host
 from weightsmith.data.settings import Tolerance
 from weightsmith.data.splits import sample_id
 from weightsmith.errors import InputError
+from weightsmith.profiling.fetches import COLLATION, Cost, FetchTimer
 
 TOLERANCE_ADVICE = ", or let the loader go on past a few with `bad_samples: {budget: 10}`."
 
@@ -33,6 +34,7 @@ class Fetched(NamedTuple):
     is_last: bool
     bad: Sequence[tuple[str, str]] = ()  # the id of each sample that failed, and the cause
     problem: str | None = None  # as text, since torch buries a worker's error in a traceback
+    cost: Cost | None = None
 
 
 @dataclass
@@ -45,6 +47,7 @@ class Fetcher:
     substitutes: bool
     seeds_each_sample: bool  # and not only each step's batch, which is cheaper
     generators: HeldGenerators = field(default_factory=HeldGenerators)
+    timer: FetchTimer = field(default_factory=FetchTimer)
 
     def __getitem__(self, job: Job) -> Fetched:
         try:
@@ -53,13 +56,24 @@ class Fetcher:
             return Fetched((), 0, job.is_last, problem=str(error))
 
     def fetch(self, job: Job) -> Fetched:
+        self.timer.begin(self.dataset, self.prepare)
+        try:
+            batches, samples, bad = self._batches(job)
+        except BaseException:
+            self.timer.abandon()
+            raise
+        return Fetched(batches, samples, job.is_last, bad, cost=self.timer.end(batches))
+
+    def _batches(self, job: Job) -> tuple[list[Any], int, list[tuple[str, str]]]:
         seed_host(job.key)
         self.generators.seed(job.key)
         samples: list[Any] = []
         bad: dict[str, str] = {}
         read = self.dataset.__getitem__ if job.samples is None else _by_position(job)
-        prepare, seed, first = self.prepare, torch.default_generator.manual_seed, job.key >> 1
-        seeds_each = self.seeds_each_sample
+        seed, first = torch.default_generator.manual_seed, job.key >> 1
+        prepare = self.prepare and self.timer.timed("preparing", self.prepare)
+        seeds_each, clock = self.seeds_each_sample, time.perf_counter
+        ticks = [clock()]
         for slot, index in enumerate(job.indices):
             if seeds_each:
                 seed(first + slot)
@@ -67,9 +81,14 @@ class Fetcher:
                 samples.append(read(index) if prepare is None else prepare(read(index)))
             except Exception as error:  # noqa: BLE001 - a data set may raise anything
                 samples += self._recovered(read, index, first + slot, error, bad)
-        size = self.pass_size or len(job.indices)
-        batches = [self.collate(samples[n : n + size]) for n in range(0, len(samples), size)]
-        return Fetched(batches, len(samples), job.is_last, list(bad.items()))
+            ticks.append(clock())
+        self.timer.samples(job.indices, ticks)
+        size, collate = (
+            self.pass_size or len(job.indices),
+            self.timer.timed(COLLATION, self.collate),
+        )
+        batches = [collate(samples[n : n + size]) for n in range(0, len(samples), size)]
+        return batches, len(samples), list(bad.items())
 
     def _recovered(
         self,

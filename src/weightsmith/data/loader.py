@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -12,11 +13,14 @@ import torch
 from weightsmith.data.fetching import Fetched, Fetcher, Job
 from weightsmith.data.order import Order
 from weightsmith.data.randomness import HeldGenerators, Stream, derive, seed_host
-from weightsmith.data.settings import LoaderSettings
-from weightsmith.data.splits import Phase, is_in_memory, is_stream
+from weightsmith.data.settings import AUTO, LoaderSettings
+from weightsmith.data.splits import Phase, is_in_memory, is_stream, sample_id
 from weightsmith.data.workers import Workers
 from weightsmith.errors import InputError
-from weightsmith.weights.engine import usable_cores
+from weightsmith.profilers.dataloaders import start_method
+from weightsmith.profiling import choosing
+from weightsmith.profiling.loaders import LoaderLog, Pass
+from weightsmith.profiling.machine import usable_cores
 
 MOST_DEFAULT_WORKERS = 8
 
@@ -27,7 +31,9 @@ class Batches(Protocol):
     steps: int | None  # in an epoch, if that is known
     samples: int | None
 
-    def epoch(self, number: int, start: int = 0) -> Iterator[Fetched]: ...
+    def epoch(
+        self, number: int, start: int = 0, timing: Pass | None = None
+    ) -> Iterator[Fetched]: ...
 
     def close(self) -> None: ...
 
@@ -80,26 +86,71 @@ class Loader:
             generators=HeldGenerators(indexed, owner, settings.collate and collate),
         )
         self._pin = device.type == "cuda" and settings.pin_memory is not False
-        count = settings.num_workers
-        if count is None:
-            gains = self._order and not is_in_memory(dataset)
-            count = min(usable_cores() - 1, MOST_DEFAULT_WORKERS) if gains else 0
-        self._workers = Workers(self._fetcher, settings, count, self._pin) if count else None
+        gains = self._order and not is_in_memory(dataset)
+        default = min(usable_cores() - 1, MOST_DEFAULT_WORKERS) if gains else 0
+        self._workers: Workers | None = None
+        self._use(settings.num_workers if isinstance(settings.num_workers, int) else default)
+        # It chooses from batches made here, and once more when it has seen what workers cost.
+        self._choices_left = 2 if settings.num_workers == AUTO else 0
 
-    def epoch(self, number: int, start: int = 0) -> Iterator[Fetched]:
+    def epoch(self, number: int, start: int = 0, timing: Pass | None = None) -> Iterator[Fetched]:
         """The steps of an epoch, from the one at `start`."""
         if self._order:
             jobs = self._indexed(self._order.batches(number), number, start)
         else:
             jobs = self._streamed(number, start)
-        for fetched in self._workers.fetch(jobs) if self._workers else map(self._fetch_here, jobs):
+        for fetched in self._timed(jobs, timing) if timing else self._fetched(jobs, lambda: None):
             if fetched.problem:
                 raise InputError(fetched.problem)
+            if timing and fetched.cost:
+                timing.add_cost(fetched.cost, in_worker=self._workers is not None)
             yield fetched
 
     def close(self) -> None:
         if self._workers:
             self._workers.close()
+
+    def _use(self, count: int) -> None:
+        self.close()
+        self._count = count
+        self._workers = Workers(self._fetcher, self._settings, count, self._pin) if count else None
+
+    def _fetched(self, jobs: Iterator[Job], launched: Callable[[], None]) -> Iterator[Fetched]:
+        return self._workers.fetch(jobs, launched) if self._workers else map(self._fetch_here, jobs)
+
+    def _timed(self, jobs: Iterator[Job], timing: Pass) -> Iterator[Fetched]:
+        log = timing.log
+        if self._choices_left == 2:
+            self._use(0)
+        elif self._choices_left and choosing.has_evidence(log):
+            self._choose(log)
+        self._describe(log)
+        for job in jobs if self._choices_left == 2 else ():
+            yield self._fetch_here(job)
+            if log.batches == choosing.WARM_UP:
+                log.restart()
+            elif choosing.has_evidence(log):
+                self._choose(log)
+                break
+        yield from self._fetched(jobs, timing.launched)
+
+    def _choose(self, log: LoaderLog) -> None:
+        self._choices_left -= 1
+        if (count := choosing.best_worker_count(log, self.steps)) not in (None, self._count):
+            self._use(count or 0)
+            self._describe(log)
+
+    def _describe(self, log: LoaderLog) -> None:
+        own = self._settings
+        settings = {key: getattr(own, key) for key in ("prefetch_factor", "persistent_workers")}
+        log.describe = functools.partial(sample_id, self._dataset)
+        log.configure(
+            settings=settings | {"num_workers": self._count},
+            start_method=start_method(),
+            batch_size=own.step_size,
+            key=f"loaders.{self._phase}",
+            is_auto=own.num_workers == AUTO,
+        )
 
     def _fetch_here(self, job: Job) -> Fetched:
         # A worker has one thread, and a sum over more would round differently.

@@ -7,8 +7,10 @@ from typing import Annotated, Any, Self
 from pydantic import (
     Field,
     NonNegativeFloat,
+    PlainValidator,
     PositiveFloat,
     PositiveInt,
+    WithJsonSchema,
     model_validator,
 )
 
@@ -20,6 +22,28 @@ from weightsmith.data.splits import Phase
 # These would leave samples out of an evaluation, or are of no use in one.
 _NOT_INHERITED = ("shuffle", "drop_last", "sampler", "batch_sampler")
 _ORDER_KEYS = ("shuffle", "group_by_length", "sampler")
+AUTO = "auto"
+_MOST_WORKERS = 1024
+
+
+def _worker_count(value: Any) -> int | str:
+    if isinstance(value, str) and value.strip().lower() == AUTO:
+        return AUTO
+    text = str(value).strip().removesuffix(".0")
+    if not (text.isascii() and text.isdigit() and len(text) < 9 and int(text) <= _MOST_WORKERS):
+        raise ValueError(
+            f"`num_workers` should be auto, or a whole number from 0 to {_MOST_WORKERS}, "
+            f"not {value!r:.60}."
+        )
+    return int(text)
+
+
+_COUNT_SCHEMA = {"type": "integer", "minimum": 0, "maximum": _MOST_WORKERS}
+WorkerCount = Annotated[
+    int | str,
+    PlainValidator(_worker_count),
+    WithJsonSchema({"anyOf": [_COUNT_SCHEMA, {"const": AUTO}]}),
+]
 
 
 class Tolerance(Block):
@@ -52,11 +76,10 @@ class LoaderSettings(Block):
     seed: int | None = Field(
         default=None, description="For order and augmentation. By default the run's."
     )
-    num_workers: int | None = Field(
+    num_workers: WorkerCount | None = Field(
         default=None,
-        ge=0,
-        le=1024,
-        description="By default the usable cores less one, at most 8; 0 for streams and tables.",
+        description="`auto` measures, and chooses. By default the usable cores less one, at most "
+        "8; 0 for streams and tables.",
     )
     pin_memory: bool | None = Field(default=None, description="By default, on CUDA.")
     timeout: NonNegativeFloat = Field(

@@ -57,7 +57,8 @@ class Workers:
             generator=torch.Generator(),  # or it would draw from the global one
         )
 
-    def fetch(self, jobs: Iterable[Job]) -> Iterator[Fetched]:
+    def fetch(self, jobs: Iterable[Job], launched: Callable[[], None]) -> Iterator[Fetched]:
+        """`launched` is called if new processes were started."""
         self._jobs.current = jobs
         before = set(multiprocessing.active_children())
         # Held back until the new workers ignore them.
@@ -65,8 +66,11 @@ class Workers:
         try:
             self._iterator = iter(self._loader)
         finally:
-            self._processes = set(multiprocessing.active_children()) - before or self._processes
+            new = set(multiprocessing.active_children()) - before
+            self._processes = new or self._processes
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        if new:
+            launched()
         try:
             yield from self._iterator
         except RuntimeError as error:

@@ -20,6 +20,7 @@ from weightsmith.evaluation.task_setups import TaskSetup
 from weightsmith.models.devices import autocaster, find_device, seeder
 from weightsmith.models.family import Family
 from weightsmith.models.heads import FittedHead, Head, Headed, HeadMode
+from weightsmith.profiling.recorder import step_ended
 from weightsmith.profiling.spans import span
 from weightsmith.tasks.metrics import Observations
 from weightsmith.tasks.task import Task
@@ -94,6 +95,7 @@ class Scorer:
                 observer.add(output, batch)
                 if card.has_own:
                     observer.add_own(output, batch)
+                step_ended()
             return observer.observations(batches.order)
 
     @contextmanager

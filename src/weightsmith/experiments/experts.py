@@ -21,6 +21,8 @@ from weightsmith.experiments.reading import Experiment
 from weightsmith.experiments.store import Store
 from weightsmith.models import MODELS
 from weightsmith.models.pool import ModelPool
+from weightsmith.profilers.profiler import Profiler
+from weightsmith.reports.profile_files import PROFILE_FILES
 from weightsmith.reports.results import BASE, EXPERTS
 from weightsmith.tasks import TASKS
 from weightsmith.tasks.task import Task
@@ -34,7 +36,7 @@ from weightsmith.weights.output.layout import HEAD_FILE, foreign_entries
 
 MOST_POINTS = 200  # of a curve
 _MARKS = ".lock", ".finished"  # of use only to a run that may go on
-_OF_A_RUN = {MODEL, METRICS, CHECKPOINTS, "tensorboard", ".DS_Store", *_MARKS}
+_OF_A_RUN = {MODEL, METRICS, CHECKPOINTS, "tensorboard", ".DS_Store", *_MARKS, *PROFILE_FILES}
 
 
 @dataclass(frozen=True)
@@ -65,13 +67,16 @@ class Trainee:
         store, key = self.store, self.keys.training(self.name, models.base)
         work, started = store.cache / f"training-{key}", time.perf_counter()
         with self._hooks_afresh():
-            run = run_training(self._config(models), (), {}, work, quiet)
+            run = run_training(self._config(models), (), {}, work, quiet, Profiler(self.name))
         if run.stop_reason is None:
             raise WeightsmithError("Training was interrupted. The same command goes on.")
-        spans = {name: x.own_seconds for name, x in run.profile.spans.items() if x.calls}
-        earlier = max(0.0, run._state.seconds - run.profile.seconds)  # before an interruption
+        process = run.profile and run.profile.focus
+        spans = {row.name: row.own_seconds for row in process.spans} if process else {}
+        verdict = run.profile.verdict().splitlines() if run.profile else []
+        # Before an interruption.
+        earlier = max(0.0, run._state.seconds - (time.perf_counter() - started))
         hashes = {"hash": store.digest(load(work / MODEL)), "head": self._head_key(work)}
-        store.finish(key, started - earlier, spans=spans, **hashes)
+        store.finish(key, started - earlier, spans=spans, verdict=verdict, **hashes)
         self._publish(work)
         return load(self.folder / MODEL)
 

@@ -17,6 +17,8 @@ import numpy as np
 from weightsmith.errors import InputError, listing
 from weightsmith.evaluation.comparing import library_versions
 from weightsmith.experiments.identity import key_of
+from weightsmith.profiling.merges import merge_times
+from weightsmith.profiling.recorder import Recorder
 from weightsmith.reports.results import RESULTS_FILE, StageTime
 from weightsmith.tasks.metrics import Observations
 from weightsmith.text import file_name, harmless
@@ -125,10 +127,12 @@ class Store:
         """A stage that writes a model, unless that is there. Return it and the stage's seconds."""
         if not (cached := self.model_at(path, key)):
             started = time.perf_counter()
-            write()
+            with Recorder() as recorder, recorder.span("planning"):
+                write()
+            spans = merge_times(recorder.record())
             hashing = time.perf_counter()
             digest = self.digest(load(path))
-            self.finish(key, started + time.perf_counter() - hashing, hash=digest)
+            self.finish(key, started + time.perf_counter() - hashing, hash=digest, spans=spans)
         return cached or load(path), self.note(kind, name, key, cached is not None)
 
     def data(

@@ -1,1 +1,1 @@
-"""Where the time goes."""
+"""Where the time goes: the recording, which needs only the standard library, and the diagnosis."""

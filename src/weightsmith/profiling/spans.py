@@ -2,77 +2,99 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from contextvars import ContextVar
-from time import perf_counter
+import functools
+import inspect
+import threading
+from collections.abc import Callable, Generator
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from weightsmith.text import table
+from weightsmith.errors import InputError
+from weightsmith.profiling.timeline import CAUSES
 
-_current: ContextVar[Profile | None] = ContextVar("profile", default=None)
-_UNWATCHED = nullcontext()
+if TYPE_CHECKING:
+    from weightsmith.profiling.recorder import Recorder
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+running: list[tuple[int, Recorder]] = []  # each with the thread that started it
+
+
+def current() -> Recorder | None:
+    """The latest that this thread started, or else the latest of all."""
+    if len(started := running.copy()) > 1:
+        started = [x for x in started if x[0] == threading.get_ident()] or started
+    return started[-1][1] if started else None
 
 
 class Span:
-    """The totals for one name, and the context manager that adds to them."""
+    """A context manager and a decorator. It may be used again, within itself, and by any thread."""
 
-    __slots__ = ("_open", "calls", "own_seconds")
+    __slots__ = ("_cause", "_name", "_recorder")
 
-    def __init__(self, open_spans: list[float]) -> None:
-        self.calls = 0
-        self.own_seconds = 0.0  # without the spans within
-        self._open = open_spans
+    def __init__(self, name: str, recorder: Recorder | None, cause: str | None = None) -> None:
+        if not isinstance(name, str) or not name:
+            raise InputError(f'A span takes a name, as in `span("load")`, not {name!r:.60}.')
+        self._name = name
+        self._recorder = recorder
+        self._cause = cause or cause_named(name)
 
     def __enter__(self) -> None:
-        self._open += perf_counter(), 0.0  # the start, and the time spent in spans within
+        if recorder := self._recorder or current():
+            recorder.timeline.track().open(self._name, self._cause)
 
     def __exit__(self, *exception: object) -> None:
-        stack = self._open
-        within = stack.pop()
-        elapsed = perf_counter() - stack.pop()
-        stack[-1] += elapsed
-        self.own_seconds += elapsed - within
-        self.calls += 1
+        if recorder := self._recorder or current():
+            recorder.timeline.track().close(self._name)
+
+    def __call__(self, function: Function) -> Function:
+        """A generator is timed while it runs, and a coroutine from its start to its end."""
+
+        def call(*arguments: Any, **keywords: Any) -> Any:
+            with self._for(arguments):
+                return function(*arguments, **keywords)
+
+        async def await_it(*arguments: Any, **keywords: Any) -> Any:
+            with self._for(arguments):
+                return await function(*arguments, **keywords)
+
+        def drive(*arguments: Any, **keywords: Any) -> Any:
+            return (yield from _driven(function(*arguments, **keywords), self._for(arguments)))
+
+        wrapper: Callable[..., Any] = drive if inspect.isgeneratorfunction(function) else call
+        wrapper = await_it if inspect.iscoroutinefunction(function) else wrapper
+        return cast(Function, functools.wraps(function)(wrapper))
+
+    def _for(self, arguments: tuple[Any, ...]) -> Span:
+        """A method of a class with the mixin is timed by its object's profiler."""
+        if self._recorder is None and arguments and isinstance(arguments[0], HasSpans):
+            return arguments[0].span(self._name)
+        return self
 
 
-class Profile:
-    """The spans of one thread. Its size depends on the number of names alone."""
-
-    def __init__(self) -> None:
-        self.spans: dict[str, Span] = {}
-        self.seconds = 0.0
-        self._open = [0.0]
-
+class HasSpans:
     def span(self, name: str) -> Span:
-        return self.spans.get(name) or self.spans.setdefault(name, Span(self._open))
+        raise NotImplementedError
 
-    @contextmanager
-    def recording(self) -> Iterator[Profile]:
-        """Receive what `span` emits within the block."""
-        token, started = _current.set(self), perf_counter()
+
+def _driven(generator: Generator[Any, Any, Any], timed: Span) -> Generator[Any, Any, Any]:
+    resume: Callable[[Any], Any] = generator.send
+    given = None
+    while True:
         try:
-            yield self
-        finally:
-            self.seconds += perf_counter() - started
-            _current.reset(token)
-
-    def summary(self) -> list[str]:
-        """A table of own times, the longest first. They add up to the time recorded."""
-        spans = sorted(self.spans.items(), key=lambda item: -item[1].own_seconds)
-        rows = [["Where the time went", "Seconds", "Share", "Calls", "ms each"]]
-        for name, each in spans:
-            if each.calls:
-                counts = f"{each.calls:,}", f"{1000 * each.own_seconds / each.calls:,.3f}"
-                rows.append([name, *self._cells(each.own_seconds), *counts])
-        rest = self.seconds - sum(each.own_seconds for _, each in spans)
-        rows += [["other", *self._cells(rest), "", ""], ["all", *self._cells(self.seconds), "", ""]]
-        return table(rows, indent="", right_from=1)
-
-    def _cells(self, seconds: float) -> list[str]:
-        return [f"{seconds:,.2f}", f"{seconds / (self.seconds or 1):.1%}"]
+            with timed:
+                item = resume(given)
+        except StopIteration as end:
+            return end.value
+        try:
+            resume, given = generator.send, (yield item)
+        except BaseException as error:  # noqa: BLE001 - it is the generator's to handle
+            resume, given = generator.throw, error
 
 
-def span(name: str) -> AbstractContextManager[None]:
-    """Time a `with` block under a name, if a profile is recording."""
-    profile = _current.get()
-    return _UNWATCHED if profile is None else profile.span(name)
+def cause_named(name: str) -> str | None:
+    return name if name in CAUSES[1:] else None
+
+
+def span(name: str) -> Span:
+    """Time a `with` block or a function under a name, in whichever profiler is running."""
+    return Span(name, None)

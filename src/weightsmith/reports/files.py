@@ -37,9 +37,9 @@ def as_json(results: Results) -> str:
 
 def write_results(results: Results, folder: Path) -> None:
     # The JSON goes first, as the other two can be made from it.
-    _write(folder / RESULTS_FILE, as_json(results))
-    _write(folder / CSV_FILE, as_csv(results))
-    _write(folder / REPORT_FILE, report_page(results))
+    write_text(folder / RESULTS_FILE, as_json(results))
+    write_text(folder / CSV_FILE, as_csv(results))
+    write_text(folder / REPORT_FILE, report_page(results))
 
 
 def write_page(page: str, path: Path) -> None:
@@ -52,7 +52,7 @@ def write_page(page: str, path: Path) -> None:
                 f"{path} is not a page that weightsmith wrote, so it is not replaced. "
                 "Move it away, or name another file with --out."
             )
-    _write(path, page)
+    write_text(path, page)
 
 
 def results_file(path: Path) -> Path:
@@ -60,11 +60,9 @@ def results_file(path: Path) -> Path:
     if not os.path.isdir(path):
         return path
     if not os.path.lexists(path / RESULTS_FILE):
-        training = os.path.exists(path / "metrics.jsonl")
-        found = "is a training run's folder, with" if training else "has"
         raise InputError(
-            f"{path} {found} no {RESULTS_FILE}. A report takes the folders of `weightsmith run`, "
-            "once they have finished."
+            f"{path} has no {RESULTS_FILE} and no profile.json. A report takes the folders of "
+            "`weightsmith run`, `train` and `profile`, once they have finished."
         )
     return path / RESULTS_FILE
 
@@ -120,7 +118,7 @@ def _without_none(value: Any) -> Any:
     return [_without_none(each) for each in value] if isinstance(value, list) else value
 
 
-def _write(path: Path, text: str) -> None:
+def write_text(path: Path, text: str) -> None:
     with as_output_error(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         temporary = path.parent / f".{secrets.token_hex(6)}.partial"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import hashlib
 from collections import defaultdict
+from functools import cache
 from importlib import resources
 from typing import NamedTuple
 
@@ -19,7 +20,7 @@ from weightsmith.reports.results import Results, StageTime
 from weightsmith.reports.shading import score_shades, shade
 from weightsmith.reports.standings import Standings
 from weightsmith.reports.verdict import verdict
-from weightsmith.text import harmless
+from weightsmith.text import brief_seconds, harmless
 
 GENERATOR = '<meta name="generator" content="weightsmith">'  # tells our pages from other files
 
@@ -38,7 +39,7 @@ def report_page(results: Results) -> str:
     run = Standings(results)
     axis = charts.score_axis(run)
     curves = {name: _curves(metrics) for name, metrics in results.curves.items()}
-    return _render(
+    return render(
         "report.html",
         run=run,
         results=results,
@@ -55,7 +56,7 @@ def report_page(results: Results) -> str:
 
 def comparison_page(comparison: Comparison) -> str:
     runs = comparison.runs
-    return _render(
+    return render(
         "comparison.html",
         comparison=comparison,
         verdicts={label: verdict(run) for label, run in runs.items()},
@@ -92,7 +93,8 @@ def _visible(value: object) -> object:
     return harmless(value) if type(value) is str else value
 
 
-def _render(template: str, **values: object) -> str:
+@cache
+def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("weightsmith.reports"),
         autoescape=True,
@@ -102,10 +104,17 @@ def _render(template: str, **values: object) -> str:
         lstrip_blocks=True,
     )
     environment.filters |= {"duration": duration, "counted": counted, "shortened": shortened}
+    environment.filters |= {"brief_seconds": brief_seconds}
     environment.globals |= {"shade": shade, "share": Scale(decimals=1)}
+    return environment
+
+
+def render(template: str, **values: object) -> str:
     style = (resources.files("weightsmith.reports") / "templates/style.css").read_text("utf-8")
     # The policy admits this one style sheet by its hash, so no template may use a style attribute.
     digest = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
-    return environment.get_template(template).render(
-        generator=Markup(GENERATOR), style=Markup(style), style_hash=digest, **values
+    return (
+        _environment()
+        .get_template(template)
+        .render(generator=Markup(GENERATOR), style=Markup(style), style_hash=digest, **values)
     )

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Literal
 
-from pydantic import ConfigDict, Field
+from pydantic import Field
 
-from weightsmith.config.spec import Spec
+from weightsmith.config.spec import Record
 from weightsmith.errors import listing
 
 FORMAT = 1
@@ -14,12 +14,6 @@ RESULTS_FILE = "results.json"
 BASE, EXPERTS = "base", "experts"  # the reference rows
 
 Interval = tuple[float, float]
-
-
-class Record(Spec):
-    """A later release may add keys without a new format."""
-
-    model_config = ConfigDict(extra="ignore")
 
 
 class TaskFacts(Record):
@@ -87,6 +81,7 @@ class StageTime(Record):
     seconds: float  # of a cached stage, when it ran
     cached: bool = False
     spans: dict[str, float] = Field(default_factory=dict)  # the seconds of its parts
+    verdict: list[str] = Field(default_factory=list)  # its profile's
     versions: dict[str, str] = Field(default_factory=dict)  # those it ran with that are not today's
 
 

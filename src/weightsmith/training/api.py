@@ -25,7 +25,8 @@ from weightsmith.models.devices import find_device, seeder
 from weightsmith.models.family import Family
 from weightsmith.models.heads import HeadMode
 from weightsmith.models.keys import build_family
-from weightsmith.profiling.spans import Profile, span
+from weightsmith.profilers.profiler import Profiler
+from weightsmith.profiling.spans import span
 from weightsmith.tasks.metrics import is_higher_better
 from weightsmith.tasks.task import Task
 from weightsmith.training import OPTIMIZERS, bad_samples
@@ -52,6 +53,7 @@ from weightsmith.training.settings import Mode, TrainConfig
 from weightsmith.training.signals import Interruption
 from weightsmith.training.stepping import Stepper
 from weightsmith.training.stopping import EarlyStopping, Limits
+from weightsmith.training.timing import cadences, profile_written
 
 
 def train(
@@ -80,9 +82,11 @@ def run_training(
     keys: dict[str, Any],
     folder: Path,
     quiet: bool,
+    profiler: Profiler | None = None,
 ) -> Run:
-    profile, interruption = Profile(), Interruption()
-    with ExitStack() as outer, profile.recording(), ExitStack() as resources:
+    profiler, interruption = profiler or Profiler(), Interruption()
+    profiler._recorder.sees_merges = False
+    with ExitStack() as outer, profiler, ExitStack() as resources:
         with span("set-up"):
             if isinstance(source, TrainConfig):
                 config, where = source, "device"
@@ -92,24 +96,28 @@ def run_training(
             _check_early(config, where)
             check_folder(folder)
             family, loop, stored = _assemble(
-                config, folder, profile, interruption, resources, quiet
+                config, folder, profiler, interruption, resources, quiet
             )
         outer.enter_context(interruption.deferring())
         run = loop.run
+        resources.enter_context(profile_written(run))
         try:
-            for line in run.task._description():
-                loop.progress.say(line)
-            loop.progress.start()
+            with span("set-up"):
+                for line in run.task._description():
+                    loop.progress.say(line)
+                loop.progress.start()
             run._emit("on_train_start")
             if stored:
                 loop.keeper.restore_hooks(stored)
                 loop.progress.say(f"Resuming from step {run.step:,}.")
-            if loop.train():
+            with span("loop"):
+                has_ended = loop.train()
+            if has_ended:
                 run._emit("on_train_end")
                 if not loop.keeper.is_finished():
                     with span("export"):
                         export(family, folder)
-                    loop.keeper.mark_finished()
+                        loop.keeper.mark_finished()
             else:
                 run.stop_reason = None
                 loop.progress.say(f"Saved step {run.step:,}. The same command goes on from there.")
@@ -135,7 +143,7 @@ def check_training(config: TrainConfig) -> None:
     _check_early(config, "device")
     with ExitStack() as resources:
         plain = config.model_copy(update={"head": HeadMode.TRAINED})
-        parts = _parts(plain, Path(), Profile(), resources)
+        parts = _parts(plain, Path(), Profiler(), resources)
         for hook in parts.run._hooks:
             if isinstance(hook, EarlyStopping):
                 hook.on_train_start(parts.run)
@@ -167,7 +175,7 @@ class _Parts(NamedTuple):
     handlers: list[Any]
 
 
-def _parts(config: TrainConfig, folder: Path, profile: Profile, resources: ExitStack) -> _Parts:
+def _parts(config: TrainConfig, folder: Path, profiler: Profiler, resources: ExitStack) -> _Parts:
     device = find_device(config.device)
     task, family = _task_and_family(config, device)
     scores_itself = type(task).evaluate is not Task.evaluate and task.data is None
@@ -188,9 +196,10 @@ def _parts(config: TrainConfig, folder: Path, profile: Profile, resources: ExitS
     updaters = _updaters(config, family.module, *lengths, higher_is_better=monitor[1])
     optimizers = {updater.name or "main": updater.optimizer for updater in updaters}
     run = task.run = Run(
-        folder, family.module, task, optimizers, device, [task, *handlers, *hooks], profile
+        folder, family.module, task, optimizers, device, [task, *handlers, *hooks], profiler
     )
     run._monitor = monitor
+    profiler._recorder.cadences = cadences(config)
     check_run(run, config, updaters, hooks)
     return _Parts(run, family, loaders, limits, updaters, handlers)
 
@@ -198,13 +207,13 @@ def _parts(config: TrainConfig, folder: Path, profile: Profile, resources: ExitS
 def _assemble(
     config: TrainConfig,
     folder: Path,
-    profile: Profile,
+    profiler: Profiler,
     interruption: Interruption,
     resources: ExitStack,
     quiet: bool,
 ) -> tuple[Family, Loop, Any]:
     """Build every part, and only then touch the folder."""
-    run, family, loaders, limits, updaters, handlers = _parts(config, folder, profile, resources)
+    run, family, loaders, limits, updaters, handlers = _parts(config, folder, profiler, resources)
     task, device = run.task, run.device
     model = torch.compile(family.module) if config.compile else family.module
     stepper = Stepper(run, model, updaters, handlers, config.precision)

@@ -52,6 +52,7 @@ class Loop:
         self._seed_globals = seeder(self.run.device)
         self._generators = HeldGenerators(self.run.task._own_attributes())
         self._saved_at = self._clock = perf_counter()
+        self._recorder = self.run.profiler._recorder
 
     def train(self) -> bool:
         """Say whether it came to an end, and not to a signal."""
@@ -97,6 +98,7 @@ class Loop:
                 state.step_in_epoch += 1
                 self._count(started, fetched)
                 run._emit("on_step_end")
+                self._recorder.step()
                 if fetched.is_last:
                     state.epoch, state.step_in_epoch, state.epoch_has_begun = (
                         state.epoch + 1,
@@ -122,17 +124,20 @@ class Loop:
         self, phase: Phase, epoch: int, start: int
     ) -> Generator[tuple[float, Fetched], None, None]:
         """Each step's data, with the time at which the wait for it began."""
-        waiting = self.run.profile.span(f"{phase} data")
-        steps = self.loaders[phase].epoch(epoch, start)
-        while True:
-            started = perf_counter()
-            with waiting:
-                fetched = next(steps, None)
-            if fetched is None:
-                return
-            if fetched.bad and (tolerance := self.config.loaders.of(phase).bad_samples):
-                bad_samples.record(self.run, fetched.bad, tolerance.budget)
-            yield started, fetched
+        timing = self._recorder.loader(str(phase), trains=phase is Phase.TRAIN).begin()
+        steps = self.loaders[phase].epoch(epoch, start, timing)
+        try:
+            while True:
+                started = perf_counter()
+                try:
+                    fetched = timing.take(next, steps)
+                except StopIteration:
+                    return
+                if fetched.bad and (tolerance := self.config.loaders.of(phase).bad_samples):
+                    bad_samples.record(self.run, fetched.bad, tolerance.budget)
+                yield started, fetched
+        finally:
+            timing.finish()
 
     def _count(self, started: float, fetched: Fetched) -> None:
         run, now = self.run, perf_counter()
@@ -144,12 +149,13 @@ class Loop:
         self.progress.update(now)
 
     def _settle(self) -> None:
-        run = self.run
+        run, was_due = self.run, self.run._save_is_due
         if run._state.evaluation_is_due and self.interruption.number is None:
             self._validate()
         is_late = self._clock - self._saved_at >= self.config.checkpoint.every_seconds
         if (run._save_is_due or is_late) and self._goes_on():  # a run that ends saves anyway
-            self._save()
+            # A new best is saved as often as it is looked for.
+            self._save("checkpoint" if was_due or is_late else "evaluation")
 
     def _log_training(self) -> None:
         run, state = self.run, self.run._state
@@ -178,8 +184,8 @@ class Loop:
         self.metrics.write(run.phase, run.step, run.epoch, named)
         return named
 
-    def _save(self) -> None:
-        with span("checkpoint"):
+    def _save(self, cause: str = "checkpoint") -> None:
+        with self._recorder.span("checkpoint", cause):
             self.metrics.sync()
             self.keeper.save(self.metrics.size)
         self.run._save_is_due, self._saved_at = False, perf_counter()

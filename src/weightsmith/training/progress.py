@@ -133,4 +133,8 @@ def summary(run: Run) -> list[str]:
             f"Best {run._monitor[0]}: {run._state.best_score:.4g}, at step {run.best_step:,}."
         )
     lines.append(f"The model is in {run.folder / 'model'}.")
-    return [*lines, "", *table(rows, indent="", right_from=1), "", *run.profile.summary()]
+    lines += ["", *table(rows, indent="", right_from=1)]
+    if run.profile:
+        report = f"Where the time went is in {run.folder / 'report.html'}."
+        lines += ["", *run.profile.verdict().splitlines(), report]
+    return lines

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from weightsmith.data.splits import Phase
-from weightsmith.profiling.spans import Profile
+from weightsmith.profilers.profiler import Profiler
+from weightsmith.reports.profiles import Profile
 from weightsmith.tasks.hook import EVENTS, Hook
 from weightsmith.tasks.task import Task
 from weightsmith.training.means import Means
@@ -48,14 +49,15 @@ class Run:
         optimizers: dict[str, Any],
         device: torch.device,
         hooks: Sequence[Any],
-        profile: Profile,
+        profiler: Profiler,
     ) -> None:
         self.folder = folder
         self.model = model
         self.task = task
         self.optimizers = optimizers
         self.device = device
-        self.profile = profile
+        self.profiler = profiler
+        self.profile: Profile | None = None  # at the end, if it took a step
         self.timers = {phase: Timer() for phase in Phase}
         self.phase = Phase.TRAIN
         self.batch: Any = None
@@ -73,7 +75,7 @@ class Run:
             event: [getattr(hook, event) for hook in hooks if _overrides(hook, event)]
             for event in EVENTS
         }
-        self._hook_span = profile.span("hooks")
+        self._hook_span = profiler.span("hooks")
 
     @property
     def step(self) -> int:

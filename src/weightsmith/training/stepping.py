@@ -36,7 +36,7 @@ class Stepper:
             raise InputError(
                 "An optimizer with a line search must be the only one, and not in fp16."
             )
-        spans = map(run.profile.span, ("forward", "backward", "gradient handlers", "optimizer"))
+        spans = map(run.profiler.span, ("forward", "backward", "gradient handlers", "optimizer"))
         self._forward_span, self._backward_span, self._handler_span, self._optimizer_span = spans
 
     def forward(self, batch: Any, weight: float) -> float:

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import math
-import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 
 from weightsmith.config.sizes import format_size, parse_size
 from weightsmith.errors import InputError, counted, warn
+from weightsmith.profiling.machine import usable_cores
 from weightsmith.weights.dtypes import Array
 from weightsmith.weights.kernels.backend import Backend, default_backend
 from weightsmith.weights.workers import Item, Result, Workers
@@ -85,16 +83,6 @@ def limits(
             f"no more are used. {threads} need a limit of {needed}."
         )
     return configured(**changes)
-
-
-def usable_cores() -> int:
-    """The cores that this process may run on, within its container's quota."""
-    affinity = getattr(os, "sched_getaffinity", None)
-    cores = len(affinity(0)) if affinity else os.cpu_count() or 1
-    with suppress(OSError, ValueError):
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        cores = min(cores, math.ceil(int(quota) / int(period)))
-    return cores
 
 
 class Engine:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from weightsmith.errors import InputError
+from weightsmith.profiling.merges import READING, WRITING, merge_span
 from weightsmith.weights.dtypes import Array, DType
 from weightsmith.weights.tensor import LazyTensor, Reader, Shape
 
@@ -53,10 +54,12 @@ class Extent:
     itemsize: int
 
     def __call__(self, start: int, out: Array) -> None:
-        self.handle.read_into(self.offset + start * self.itemsize, out)
+        with merge_span(READING):
+            self.handle.read_into(self.offset + start * self.itemsize, out)
 
     def write(self, start: int, block: Array) -> None:
-        self.handle.write(self.offset + start * self.itemsize, block)
+        with merge_span(WRITING):
+            self.handle.write(self.offset + start * self.itemsize, block)
 
 
 class File(ABC):

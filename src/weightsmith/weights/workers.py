@@ -7,6 +7,8 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from weightsmith.profiling.merges import COMPUTING, IDLE, merge_span
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -80,7 +82,8 @@ class Workers:
 
     def _serve(self) -> None:
         try:
-            self._work(lambda: False, lambda job: True, None)
+            with merge_span(COMPUTING):
+                self._work(lambda: False, lambda job: True, None)
         except _Abandoned:
             return
 
@@ -111,7 +114,8 @@ class Workers:
                     ready = list(filter(allowed, self._jobs))
                     if ready:
                         break
-                    self._changed.wait()
+                    with merge_span(IDLE):
+                        self._changed.wait()
                 job = min(ready, key=lambda job: (not job.leaf, job is not own))
                 index = job.started
                 job.started += 1

@@ -208,7 +208,7 @@ class _Played:
         self.steps: int | None = task._steps_per_epoch
         self.samples: int | None = task._steps_per_epoch * settings.step_size
 
-    def epoch(self, number: int, start: int = 0) -> Iterator[Fetched]:
+    def epoch(self, number: int, start: int = 0, timing: object = None) -> Iterator[Fetched]:
         task, size, part = self._task, self._settings.step_size, self._settings.pass_size
         for step in range(start, task._steps_per_epoch):
             seed_host(derive(task._seed, Stream.SAMPLES, number, step))

@@ -10,6 +10,7 @@ from ctypes import c_int64, c_void_p
 from importlib.util import find_spec
 from typing import cast
 
+from weightsmith.profiling.merges import charge_transfers
 from weightsmith.weights.dtypes import Array
 from weightsmith.weights.kernels.program import Instruction, Kernel, Memory, Op, Program
 
@@ -73,12 +74,15 @@ class NativeBackend:
                 transfers.extend((*place, index in stores, 0))  # `transfer` in c/program.h
             own = buffers, array("q", bytes(8 * len(buffers))), transfers
             pointers = [self._run, *(table.buffer_info()[0] for table in (*tables, *own))]
-            pointers += _address(memory.totals), _address(memory.scratch)
+            seconds = array("d", (0, 0))
+            pointers += _address(memory.totals), seconds.buffer_info()[0], _address(memory.scratch)
             fields = array("Q", (*pointers, *sizes, len(memory.files), memory.chunk))  # `program`
 
             # The default argument keeps alive all that the pointers point to.
             def run(start: int, count: int, _: object = (tables, own)) -> int:
                 outcome: int = self._run_block(fields.buffer_info()[0], start, count)
+                charge_transfers(*seconds)
+                seconds[0] = seconds[1] = 0
                 if outcome == _TRANSFER_FAILED:
                     errors = zip(memory.files.items(), transfers[6::7], strict=True)
                     (index, extent), number = next(pair for pair in errors if pair[1])

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 
 from weightsmith.errors import InputError
+from weightsmith.profiling.merges import STREAMING, merge_span
 from weightsmith.weights.checkpoint import Checkpoint
 from weightsmith.weights.engine import running
 from weightsmith.weights.tensor import LazyTensor
@@ -20,7 +21,7 @@ def each_named(function: Callable[[str, Item], Result], items: Mapping[str, Item
         except InputError as error:
             raise type(error)(f"Cannot compute {name}: {error}") from error
 
-    with running() as engine:
+    with merge_span(STREAMING), running() as engine:
         return engine.each_tensor(call, list(items))
 
 

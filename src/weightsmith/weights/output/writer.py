@@ -10,6 +10,7 @@ from pathlib import Path
 
 from weightsmith.config.sizes import parse_size
 from weightsmith.errors import InputError
+from weightsmith.profiling.merges import SAVING, merge_span
 from weightsmith.weights.checkpoint import Checkpoint
 from weightsmith.weights.files import Extent, File, Handle, LocalFile
 from weightsmith.weights.formats.side_files import refuse_lfs_pointer
@@ -37,6 +38,7 @@ def write_checkpoint(
         )
     layout = Layout(checkpoint, parse_size(shard_size))
     with (
+        merge_span(SAVING),
         staged_folder(
             out,
             size=layout.size,
@@ -47,8 +49,9 @@ def write_checkpoint(
         ) as folder,
         _flushing(sync) as written_to,
     ):
-        for file in input_files(checkpoint):
-            file.path()  # downloads, which have their own progress bars
+        with merge_span("downloading"):
+            for file in input_files(checkpoint):
+                file.path()  # downloads have their own progress bars
         for name, source in layout.files.items():
             _copy(source, folder / name)
         for name, size in layout.weight_file_sizes().items():

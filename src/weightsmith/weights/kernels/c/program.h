@@ -40,6 +40,7 @@ struct program {
     int64_t *origins; /* for each buffer, the place in the block of its first element */
     transfer *transfers;
     double *totals;
+    double *seconds; /* spent on reading files, and on writing them */
     float *registers; /* aligned to 64 bytes, with one spare after the last */
     int64_t length, spare, register_stride, tile, row, check_finite, transfer_count, chunk;
 };

@@ -2,11 +2,19 @@
    chunks. Handing the GIL over at each read would cost more than the arithmetic. */
 #define _FILE_OFFSET_BITS 64
 #include <errno.h>
+#include <time.h>
 #include <unistd.h>
 
 #include "program.h"
 
-static int move(transfer *file, int64_t start, int64_t count) {
+static double now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec + 1e-9 * time.tv_nsec;
+}
+
+static int move(const program *p, transfer *file, int64_t start, int64_t count) {
+    double began = now();
     char *memory = file->memory;
     int64_t offset = file->offset + start * file->itemsize, left = count * file->itemsize;
     while (left > 0) {
@@ -19,6 +27,7 @@ static int move(transfer *file, int64_t start, int64_t count) {
         }
         memory += moved, offset += moved, left -= moved;
     }
+    p->seconds[file->writes] += now() - began;
     return 1;
 }
 
@@ -28,12 +37,12 @@ int64_t run_block(const program *p, int64_t start, int64_t count) {
         int64_t n = count - at < p->chunk ? count - at : p->chunk;
         for (transfer *file = p->transfers; file < p->transfers + p->transfer_count; file++) {
             p->origins[file->buffer] = at;
-            if (!file->writes && !move(file, start + at, n)) return TRANSFER_FAILED;
+            if (!file->writes && !move(p, file, start + at, n)) return TRANSFER_FAILED;
         }
         int64_t fault = p->run(p, start, at, at + n);
         if (fault >= 0) return fault;
         for (transfer *file = p->transfers; file < p->transfers + p->transfer_count; file++)
-            if (file->writes && !move(file, start + at, n)) return TRANSFER_FAILED;
+            if (file->writes && !move(p, file, start + at, n)) return TRANSFER_FAILED;
     }
     return -1;
 }

@@ -1,0 +1,1 @@
+"""The profilers that users hold, and their bridges to torch and pyinstrument."""

@@ -1,0 +1,207 @@
+"""Seeing into torch's `DataLoader`. Its batches, order and random streams stay as they are.
+
+Workers send their costs over a socket of their own, and never wait for it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import marshal
+import multiprocessing
+import os
+import socket
+import sys
+import weakref
+from collections.abc import Callable, Sequence
+from time import perf_counter
+from typing import Any
+
+from weightsmith.profiling.faults import guarded, leave_out_frame
+from weightsmith.profiling.fetches import COLLATION, Cost, FetchTimer
+from weightsmith.profiling.loaders import Pass
+
+_LARGEST_MESSAGE = 1 << 14
+_MOST_SAMPLES_TIMED = 512  # in each batch. Those of larger ones are timed now and then.
+
+
+def is_data_loader(loader: object) -> bool:
+    module = sys.modules.get("torch.utils.data")
+    return module is not None and issubclass(type(loader), module.DataLoader)
+
+
+def start_method(context: Any = None) -> str:
+    chosen = (context or multiprocessing).get_start_method(allow_none=True)
+    return str(chosen or multiprocessing.get_all_start_methods()[0])
+
+
+class Probe:
+    """Of one loader, over all its passes, as persistent workers outlive them."""
+
+    def __init__(self) -> None:
+        self._pass: Pass | None = None
+        self._sockets: tuple[socket.socket, socket.socket] | None = None
+
+    def iterate(self, loader: Any, each: Pass, make: Callable[[], Any]) -> Any:
+        """`make` gives the loader's own iterator."""
+        before = self._prepare(loader, each)
+        each.asking()
+        try:
+            iterator = make()
+        except BaseException as error:
+            each.ended()
+            leave_out_frame(error)
+            raise
+        finally:
+            if before:
+                vars(loader)["worker_init_fn"] = before[0]
+        self._attach(iterator, each)
+        each.opened(starts_workers=bool(before))
+        return iterator
+
+    @guarded
+    def _prepare(self, loader: Any, each: Pass) -> tuple[Any] | None:
+        """If workers are to start, have them run our function first, and return the user's."""
+        self._pass, dataset = each, loader.dataset
+        settings = {
+            "num_workers": loader.num_workers,
+            "prefetch_factor": loader.prefetch_factor or 2,
+        }
+        each.log.configure(
+            settings=settings | {"persistent_workers": bool(loader.persistent_workers)},
+            start_method=start_method(loader.multiprocessing_context),
+            splits_itself=isinstance(dataset, sys.modules["torch.utils.data"].IterableDataset),
+            batch_size=_batch_size(loader),
+        )
+        each.log.describe = functools.partial(_sample_name, weakref.ref(loader))
+        if not loader.num_workers:
+            return None
+        each.collect, each.stops_workers = self._collect, not loader.persistent_workers
+        if loader.persistent_workers and loader._iterator is not None:
+            return None
+        if self._sockets is None:
+            self._sockets = socket.socketpair(socket.AF_UNIX, socket.SOCK_DGRAM)
+            for end in self._sockets:
+                end.setblocking(False)
+                weakref.finalize(self, end.close)
+        own = loader.worker_init_fn
+        vars(loader)["worker_init_fn"] = functools.partial(_start_worker, self._sockets[1], own)
+        return (own,)
+
+    @guarded
+    def _attach(self, iterator: Any, each: Pass) -> None:
+        if fetcher := getattr(iterator, "_dataset_fetcher", None):
+            report = functools.partial(each.add_cost, in_worker=False)
+            _time_fetches(fetcher, each.log.timer, report)
+
+    def _collect(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            while self._sockets and self._pass:
+                cost = Cost(*marshal.loads(self._sockets[0].recv(_LARGEST_MESSAGE)))
+                self._pass.add_cost(cost, in_worker=True)
+
+
+def _batch_size(loader: Any) -> int | None:
+    size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
+    return size if type(size) is int else None
+
+
+def _start_worker(out: socket.socket, own: Callable[[int], None] | None, number: int) -> None:
+    _time_this_worker(out)
+    if own:
+        own(number)
+
+
+@guarded
+def _time_this_worker(out: socket.socket) -> None:
+    kind = sys.modules["torch.utils.data"]._DatasetKind
+    create, timer = kind.create_fetcher, FetchTimer(in_worker=True)
+    out.setblocking(False)
+
+    def send(cost: Cost) -> None:
+        with contextlib.suppress(OSError):  # a full socket costs the profile a batch
+            out.send(marshal.dumps(tuple(cost)))
+
+    def create_timed(*arguments: Any, **keywords: Any) -> Any:
+        fetcher = create(*arguments, **keywords)
+        if sys._getframe(1).f_code.co_name != "__init__":  # not of a loader within the data set
+            _time_fetches(fetcher, timer, send)
+        return fetcher
+
+    kind.create_fetcher = staticmethod(create_timed)
+
+
+@guarded
+def _time_fetches(fetcher: Any, timer: FetchTimer, report: Callable[[Cost], None]) -> None:
+    # A cycle would keep the data set's open files until the next garbage collection.
+    own, weak = vars(fetcher).get("fetch"), weakref.ref(fetcher)
+    fetch = type(fetcher).fetch
+    is_indexed = fetcher.auto_collation and not hasattr(fetcher, "dataset_iter")
+    reader = _Reader.of(fetcher.dataset, timer) if is_indexed else None
+
+    def timed_fetch(indices: Any) -> Any:
+        inner: Any = weak()
+        dataset, collate = inner.dataset, inner.collate_fn
+        timer.begin(dataset)
+        inner.dataset, inner.collate_fn = reader or dataset, timer.timed(COLLATION, collate)
+        try:
+            batch = own(indices) if own else fetch(inner, indices)
+        except BaseException as error:
+            timer.abandon()
+            leave_out_frame(error)
+            raise
+        finally:
+            inner.dataset, inner.collate_fn = dataset, collate
+        if cost := timer.end(batch):
+            report(cost)
+        return batch
+
+    fetcher.fetch = timed_fetch
+
+
+class _Reader:
+    """Reads a batch's samples one by one, as torch would, with a look at the clock after each."""
+
+    def __init__(self, dataset: Any, subsets: list[Any], timer: FetchTimer) -> None:
+        self._dataset, self._subsets, self._timer = dataset, subsets, timer
+
+    @classmethod
+    def of(cls, dataset: Any, timer: FetchTimer) -> _Reader | None:
+        *subsets, whole = _layers(dataset)
+        return None if getattr(whole, "__getitems__", None) else cls(whole, subsets, timer)
+
+    def __getitems__(self, indices: Sequence[Any]) -> list[Any]:
+        dataset, samples, ticks = self._dataset, [], [perf_counter()]
+        try:
+            for subset in self._subsets:
+                indices = [subset.indices[index] for index in indices]
+            indices = list(indices)
+            if len(indices) > _MOST_SAMPLES_TIMED and not self._timer.is_detailed:
+                return [dataset[index] for index in indices]
+            for index in indices:
+                samples.append(dataset[index])
+                ticks.append(perf_counter())
+        except BaseException as error:
+            leave_out_frame(error)
+            raise
+        self._timer.samples(indices, ticks)
+        return samples
+
+
+def _layers(dataset: Any) -> list[Any]:
+    """Any plain `Subset`s, and last the data set whose indices name the samples."""
+    layers = [dataset]
+    while type(layers[-1]) is sys.modules["torch.utils.data"].Subset:
+        layers.append(layers[-1].dataset)
+    return layers
+
+
+def _sample_name(loader: Callable[[], Any], index: int) -> str:
+    """With its file, where the data set keeps a list of them."""
+    attributes = getattr(_layers(getattr(loader(), "dataset", None))[-1], "__dict__", {})
+    for name in "samples", "files", "paths", "filenames":
+        if isinstance(entries := attributes.get(name), list) and 0 <= index < len(entries):
+            entry = entries[index][0] if type(entries[index]) is tuple else entries[index]
+            if isinstance(entry, os.PathLike) or (isinstance(entry, str) and "." in entry[-6:-1]):
+                return f"sample {index}, {str(entry)[-120:]}"
+    return f"sample {index}"

@@ -1,0 +1,95 @@
+"""What `--profile` switches on: stack samples, and torch's operators over a window of steps."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from weightsmith.profilers.sampling import Sampler
+from weightsmith.profiling import faults, machine
+from weightsmith.profiling.recorder import after_each_step
+
+SAMPLE, OPS = "sample", "ops"
+
+
+class Window(NamedTuple):
+    """In steps. The first step of a run comes before all of them."""
+
+    wait: int = 1
+    warmup: int = 2
+    active: int = 5
+
+
+class Operators:
+    def __init__(self, window: Window) -> None:
+        self._window = window
+        self._profiler: Any = None
+        self._steps = 0
+        self._on_step: Callable[[], None] = self._step
+
+    def start(self) -> None:
+        after_each_step.append(self._on_step)
+
+    @faults.guarded
+    def _step(self) -> None:
+        with warnings.catch_warnings(action="ignore"):
+            if self._profiler is None:
+                from torch import profiler
+
+                schedule = profiler.schedule(**self._window._asdict(), repeat=1)
+                self._profiler = profiler.profile(schedule=schedule, record_shapes=True)
+                self._profiler.start()
+            elif (steps := self._steps + 1) <= sum(self._window):
+                self._steps = steps
+                self._profiler.step()
+
+    def finish(self, folder: Path, suffix: str) -> list[str]:
+        after_each_step[:] = [call for call in after_each_step if call is not self._on_step]
+        if self._profiler is not None:
+            with warnings.catch_warnings(action="ignore"):
+                self._profiler.stop()
+        if (count := self._steps - self._window.wait - self._window.warmup) <= 0:
+            first = self._window.wait + self._window.warmup + 2
+            return [f"No operators were recorded, as the run ended before step {first}."]
+        folder.mkdir(parents=True, exist_ok=True)
+        self._profiler.export_chrome_trace(str(trace := folder / f"ops{suffix}.json"))
+        averages = self._profiler.key_averages()
+        kind = "device" if any(x.self_device_time_total for x in averages) else "cpu"
+        (table := trace.with_suffix(".txt")).write_text(
+            averages.table(sort_by=f"self_{kind}_time_total", row_limit=40)
+        )
+        return [f"The operators of {count} steps are in {table}, and their trace is {trace}."]
+
+
+class Extras:
+    def __init__(self, kinds: Sequence[str], window: Window) -> None:
+        self.sampler = Sampler() if SAMPLE in kinds else None
+        self._operators = Operators(window) if OPS in kinds else None
+
+    def start(self, title: str) -> None:
+        if self._operators:
+            self._operators.start()
+        if self.sampler:
+            self.sampler.start(title)
+
+    def stop(self) -> None:
+        if self.sampler:
+            self.sampler.stop()
+
+    def write(self, folder: Path, rank: int | None = None) -> list[str]:
+        """Return lines that say where each result is."""
+        rank = machine.rank_and_size()[0] if rank is None else rank
+        lines, suffix = [], f"-rank-{rank}" if rank else ""
+        try:
+            if self.sampler and (page := self.sampler.html()):
+                folder.mkdir(parents=True, exist_ok=True)
+                (path := folder / f"sample{suffix}.html").write_text(page, "utf-8", "replace")
+                path.with_suffix(".txt").write_text(self.sampler.text() + "\n", "utf-8", "replace")
+                lines.append(f"The samples are in {path}, and as text in {path.stem}.txt.")
+            if self._operators:
+                lines += self._operators.finish(folder, suffix)
+        except Exception as error:  # noqa: BLE001 - the run itself is done, and must count
+            lines.append(f"What --profile recorded could not be written: {error}")
+        return lines

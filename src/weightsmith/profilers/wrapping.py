@@ -1,0 +1,122 @@
+"""A wrapper that times any loader, and is like it in every other way."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from weightsmith.errors import InputError
+from weightsmith.profilers.dataloaders import Probe, is_data_loader
+from weightsmith.profiling.contents import contents_of
+from weightsmith.profiling.loaders import LoaderLog, Pass
+
+_FORWARDED = "len", "length_hint", "getitem", "contains", "reversed", "bool", "call", "exit"
+_INSPECTED_ONE_IN = 61
+
+
+def timed_loader(loader: Any, log: Callable[[], LoaderLog]) -> Any:
+    """`log` is asked for each pass, as a profiler that is reset has new ones."""
+    if issubclass(type(loader), _Wrapper):
+        return loader
+    if not hasattr(type(loader), "__iter__") and not hasattr(type(loader), "__getitem__"):
+        raise InputError(f"A loader is something to iterate over, not a {type(loader).__name__}.")
+    if isinstance(loader, Iterator):
+        return _like(_TimedIterator, loader, _Taking(log, None))
+    return _like(_TimedLoader, loader, (log, Probe() if is_data_loader(loader) else None))
+
+
+class _Wrapper:
+    __slots__ = ("__weakref__", "__wrapped__", "_timing")
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self.__wrapped__)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.__wrapped__, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self.__wrapped__, name)
+
+    def __dir__(self) -> list[str]:
+        return dir(self.__wrapped__)
+
+    def __repr__(self) -> str:
+        return repr(self.__wrapped__)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A copy is of the loader alone."""
+        return copy.copy, (self.__wrapped__,)
+
+
+class _TimedLoader(_Wrapper):
+    __slots__ = ()
+
+    def __iter__(self) -> Any:
+        loader, (log, probe) = self.__wrapped__, self._timing
+        each = log().begin()
+        if probe:
+            iterator = probe.iterate(loader, each, lambda: iter(loader))
+        else:
+            each.asking()
+            try:
+                iterator = iter(loader)
+            except BaseException:
+                each.ended()
+                raise
+            each.opened(starts_workers=False)
+        return _like(_TimedIterator, iterator, _Taking(log, each))
+
+
+class _Taking:
+    def __init__(self, log: Callable[[], LoaderLog], each: Pass | None) -> None:
+        self._log, self._pass = log, each
+
+    def next(self, iterator: Iterator[Any]) -> Any:
+        each = self._pass = self._pass or self._log().begin()
+        if each.log.timeline is not each.log.recorder.timeline:  # the profiler was reset
+            each = self._pass = each.go_on_in(self._log())
+        batch = each.take(iterator.__next__)
+        log = each.log
+        if not log.sums.costs and log.batches % _INSPECTED_ONE_IN in (1, 2, 3):
+            log.add_contents(contents_of(batch))
+        return batch
+
+
+class _TimedIterator(_Wrapper):
+    __slots__ = ()
+
+    def __iter__(self) -> Any:
+        return self
+
+    def __next__(self) -> Any:
+        return self._timing.next(self.__wrapped__)
+
+
+def _like(base: type, inner: Any, timing: object) -> Any:
+    names = tuple(f"__{x}__" for x in _FORWARDED if hasattr(type(inner), f"__{x}__"))
+    wrapper = _class_with(base, names)()
+    object.__setattr__(wrapper, "__wrapped__", inner)
+    object.__setattr__(wrapper, "_timing", timing)
+    return wrapper
+
+
+@functools.cache
+def _class_with(base: type, names: tuple[str, ...]) -> type:
+    """Python looks for special methods on the class, and callers ask whether there is a length."""
+
+    def forwarding(name: str) -> Callable[..., Any]:
+        return lambda self, *rest, **keywords: getattr(self.__wrapped__, name)(*rest, **keywords)
+
+    def enter(self: Any) -> Any:
+        entered = self.__wrapped__.__enter__()
+        return self if entered is self.__wrapped__ else entered
+
+    methods = {name: forwarding(name) for name in names}
+    methods |= {"__enter__": enter} if "__exit__" in names else {}
+    return type(base.__name__, (base,), {"__slots__": (), **methods})

@@ -1,0 +1,89 @@
+"""What the operating system knows of this process: cores, clocks and memory."""
+
+from __future__ import annotations
+
+import math
+import os
+import resource
+import sys
+import threading
+import zlib
+from contextlib import suppress
+from time import perf_counter, thread_time
+
+Usage = tuple[float, float, float]  # a thread's wall time, CPU time, and time queued for a core
+
+
+def usable_cores() -> int:
+    """The cores that this process may run on, within its container's quota."""
+    affinity = getattr(os, "sched_getaffinity", None)
+    cores = len(affinity(0)) if affinity else os.cpu_count() or 1
+    with suppress(OSError, ValueError), open("/sys/fs/cgroup/cpu.max") as file:
+        quota, period = file.read().split()
+        cores = min(cores, math.ceil(int(quota) / int(period)))
+    return cores
+
+
+def resident_bytes() -> int:
+    """The memory in use now, or where that is not told, the most so far."""
+    with suppress(OSError), open("/proc/self/statm", "rb", buffering=0) as file:
+        return int(file.read(100).split()[1]) * resource.getpagesize()
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else peak * 1024
+
+
+class _Scheduler:
+    """Linux counts how long each thread was ready to run but had no core."""
+
+    def __init__(self) -> None:
+        self.descriptor = -1
+        with suppress(OSError):
+            self.descriptor = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
+
+    def __del__(self) -> None:
+        with suppress(OSError, AttributeError, TypeError):  # the interpreter may be ending
+            os.close(self.descriptor)
+
+
+_own = threading.local()
+os.register_at_fork(after_in_child=lambda: vars(_own).clear())
+
+
+def usage() -> Usage:
+    """What is neither CPU time nor queued is spent waiting: on a disk, a network or a lock."""
+    try:
+        descriptor = _own.scheduler.descriptor
+    except AttributeError:
+        _own.scheduler = _Scheduler()
+        descriptor = _own.scheduler.descriptor
+    try:
+        queued = int(os.pread(descriptor, 64, 0).split()[1]) * 1e-9
+    except (OSError, ValueError, IndexError):
+        queued = 0.0
+    return perf_counter(), thread_time(), queued
+
+
+def torch_threads() -> int | None:
+    """The threads of one torch operation, if torch is in use."""
+    count = getattr(sys.modules.get("torch"), "get_num_threads", None)
+    return int(count()) if count else None
+
+
+def rank_and_size() -> tuple[int, int]:
+    """This process's rank, and the number of ranks."""
+
+    def number(name: str, default: int) -> int:
+        value = os.environ.get(name, "")
+        return int(value) if value.isdecimal() else default
+
+    rank, size = number("RANK", number("LOCAL_RANK", 0)), number("WORLD_SIZE", 1)
+    group = sys.modules.get("torch.distributed")
+    if group and hasattr(group, "is_initialized") and group.is_initialized():
+        rank, size = group.get_rank(), group.get_world_size()
+    return rank if size > 1 else 0, size
+
+
+def cores_key() -> int:
+    """The same for processes that compete for the same cores."""
+    affinity = getattr(os, "sched_getaffinity", None)
+    return zlib.crc32(repr((os.uname().nodename, affinity and sorted(affinity(0)))).encode())

@@ -1,0 +1,178 @@
+"""A profile in words and tables, the same for the terminal and the page."""
+
+from __future__ import annotations
+
+from weightsmith.errors import counted
+from weightsmith.profiling.diagnosis import LEAST_GAIN, LEAST_STEPS
+from weightsmith.profiling.document import Document, Loader, Prediction, Process, SpanRow
+from weightsmith.profiling.timeline import OTHER
+from weightsmith.text import brief_seconds, table
+
+
+def is_empty(profile: Document) -> bool:
+    rows = [row for process in profile.processes for row in process.spans]
+    return not profile.steps and all(row.name == OTHER for row in rows)
+
+
+def headline(profile: Document) -> str:
+    if is_empty(profile):
+        return "The profile is empty: nothing has been timed."
+    if not profile.steps:
+        return f"No steps were seen in {brief_seconds(profile.wall_seconds)}."
+    cause = "saving checkpoints" if profile.bottleneck == "checkpoint" else profile.bottleneck
+    return f"The bottleneck is {cause}. A step takes {brief_seconds(profile.step_seconds)}."
+
+
+def findings(profile: Document) -> list[str]:
+    """What stands between the headline and the advice."""
+    lines = [profile.ending] if profile.ending else []
+    if profile.steps and profile.step_seconds:
+        shares = {cause: x / profile.step_seconds for cause, x in profile.causes.items()}
+        parts = ", ".join(f"{cause} {x:.0%}" for cause, x in shares.items() if x >= 0.005)
+        wall = brief_seconds(profile.wall_seconds)
+        lines.append(f"{counted(profile.steps, 'step')} in a run of {wall}: {parts}.")
+    if (focus := profile.focus) is None:
+        return lines
+    if profile.straggler is not None and len(profile.processes) > 1:
+        usual = min(process.busy_seconds for process in profile.processes)
+        lines.append(
+            f"Rank {focus.rank} is the straggler: it works {brief_seconds(focus.busy_seconds)}"
+            f"{' a step' if focus.steps else ''}, and the quickest rank {brief_seconds(usual)}."
+        )
+    feeders = [loader for loader in focus.loaders if loader.trains]
+    if profile.bottleneck == "data" and feeders:
+        lines += _data_finding(max(feeders, key=lambda loader: loader.seconds))
+    return lines
+
+
+def _data_finding(loader: Loader) -> list[str]:
+    if loader.startup_seconds + loader.end_seconds > loader.wait_seconds:
+        each = (loader.startup_seconds + loader.end_seconds) / max(loader.passes, 1)
+        return [f"Starting and stopping {loader.name} takes {brief_seconds(each)} a pass."]
+    if not (total := sum(stage.wall for stage in loader.stages)):
+        return []
+    stage, costs = max(loader.stages, key=lambda stage: stage.wall), loader.replay
+    kind = "computing" if stage.cpu > stage.wall / 2 else "waiting, as on a disk or a network"
+    if stage.cpu <= stage.wall / 2 and costs.cost_queued > costs.cost_idle:
+        kind = "waiting for a core"
+    each = (costs.cost_cpu + costs.cost_idle + costs.cost_queued) / max(costs.costs, 1) or total
+    return [
+        f"A batch of {loader.name} takes {brief_seconds(each)} to make, "
+        f"{stage.wall / total:.0%} of it in {stage.name}, which is mostly {kind}."
+    ]
+
+
+def change_text(profile: Document, prediction: Prediction) -> str:
+    """As it would be typed: in a config's keys, or else as `DataLoader`'s arguments."""
+    loaders = profile.focus.loaders if profile.focus else []
+    key = next((loader.key for loader in loaders if loader.name == prediction.loader), None)
+    parts = []
+    for name, value in prediction.change.items():
+        if "." in name:
+            parts.append(f"{name}={value}")
+        else:
+            parts.append(f"{key}.{name}={str(value).lower()}" if key else f"{name}={value}")
+    where = f" in {prediction.loader}" if prediction.loader and not key and len(loaders) > 1 else ""
+    return " and ".join(parts) + where
+
+
+def prediction_text(profile: Document, prediction: Prediction) -> str:
+    low, high = brief_seconds(prediction.low), brief_seconds(prediction.high)
+    low = low.removesuffix(f" {high.split()[-1]}")
+    return (
+        f"With {change_text(profile, prediction)}, a step will take "
+        f"{brief_seconds(prediction.predicted_step_seconds)} ({low} to {high}) "
+        f"instead of {brief_seconds(profile.step_seconds)}."
+    )
+
+
+def no_advice_text(profile: Document) -> str:
+    if profile.steps < LEAST_STEPS:
+        return f"Advice needs at least {LEAST_STEPS} steps."
+    return f"No change to workers, saving, evaluating or logging would gain {LEAST_GAIN:.0%}."
+
+
+def verdict(profile: Document) -> list[str]:
+    advice = [prediction_text(profile, each) for each in profile.advice]
+    if profile.steps and not advice:
+        advice = [no_advice_text(profile)]
+    return [headline(profile), *findings(profile), *advice, *profile.notes]
+
+
+def ordered_spans(process: Process) -> list[SpanRow]:
+    """By own time, and the time in no span last."""
+    rows = [row for row in process.spans if row.name != OTHER or row.own_seconds >= 0.0005]
+    return sorted(rows, key=lambda row: (row.name == OTHER, -row.own_seconds))
+
+
+def span_rows(process: Process) -> list[list[str]]:
+    """Own times add up to the wall time, unless several threads ran."""
+    rows = [["Span", "Calls", "Total", "Own", "Mean", "p50", "p90", "p99", "Device", "Share"]]
+    for row in ordered_spans(process):
+        times = row.seconds, row.own_seconds, row.mean, row.p50, row.p90, row.p99
+        cells = ["" if x is None else brief_seconds(x) for x in (*times, row.device_seconds)]
+        name, calls = row.name + " (sampled)" * row.is_sampled, f"{row.calls:,}" * bool(row.calls)
+        rows.append([name, calls, *cells, f"{row.own_seconds / (process.wall_seconds or 1):.1%}"])
+    return rows if any(row[8] for row in rows[1:]) else [row[:8] + row[9:] for row in rows]
+
+
+def _span_table(process: Process, bar: str) -> list[str]:
+    head, *lines = table(span_rows(process), indent="", right_from=1)
+    shares = (
+        min(row.own_seconds / (process.wall_seconds or 1), 1) for row in ordered_spans(process)
+    )
+    pairs = zip(lines, shares, strict=True)
+    return [head, *(f"{line} {bar * round(10 * share)}".rstrip() for line, share in pairs)]
+
+
+def loader_rows(process: Process) -> list[list[str]]:
+    rows = [["Loader", "Workers", "Passes", "Batches", "Start-up", "Wait", "A batch", "Padding"]]
+    for x in process.loaders:
+        times = x.startup_seconds, x.wait_seconds, x.wait_seconds / max(x.batches, 1)
+        counts = [str(x.settings.num_workers) if x.settings else "", f"{x.passes:,}"]
+        padding = "" if x.padding is None else f"{x.padding:.0%}"
+        rows.append([x.name, *counts, f"{x.batches:,}", *map(brief_seconds, times), padding])
+    return rows if any(row[-1] for row in rows[1:]) else [row[:-1] for row in rows]
+
+
+def stage_rows(process: Process) -> list[list[str]]:
+    rows = [["Making a batch", "Wall", "CPU"]]
+    for loader in process.loaders:
+        for stage in loader.stages:
+            rows.append(
+                [f"{loader.name}: {stage.name}", *map(brief_seconds, (stage.wall, stage.cpu))]
+            )
+    return rows
+
+
+def sample_rows(process: Process) -> list[list[str]]:
+    rows = [["Slowest samples", "Time"]]
+    for loader in process.loaders:
+        rows += [[f"{loader.name}: {x.sample}", brief_seconds(x.seconds)] for x in loader.slowest]
+    return rows
+
+
+def rank_rows(profile: Document) -> list[list[str]]:
+    rows = [["Rank", "Steps", "Step", "Working", "Data", "Communication"]]
+    for x in profile.processes:
+        waits = (x.causes.get("data", 0), x.causes.get("communication", 0))
+        times = x.step_seconds, x.busy_seconds, *(each / max(x.steps, 1) for each in waits)
+        name = f"{x.rank}{' (straggler)' * (x.rank == profile.straggler)}"
+        rows.append([name, f"{x.steps:,}", *map(brief_seconds, times)])
+    return rows
+
+
+def summary(profile: Document, bar: str = "") -> list[str]:
+    """Every table, of every rank."""
+    lines = verdict(profile)
+    if is_empty(profile):
+        return lines
+    lines = lines if profile.steps else lines[1:]
+    if len(profile.processes) > 1 and profile.steps:
+        lines += ["", *table(rank_rows(profile), indent="", right_from=1)]
+    for process in profile.processes:
+        lines += ["", f"Rank {process.rank}"] if profile.ranks > 1 else [""] * bool(lines)
+        lines += _span_table(process, bar)
+        for rows in loader_rows(process), stage_rows(process), sample_rows(process):
+            lines += ["", *table(rows, indent="", right_from=1)] if rows[1:] else []
+    return lines

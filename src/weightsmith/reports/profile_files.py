@@ -1,0 +1,70 @@
+"""Writing a profile's files, each whole or not at all, and over nothing but earlier ones."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from weightsmith.errors import InputError, OutputError, listing
+from weightsmith.profiling.timeline import Event
+from weightsmith.profiling.trace import OPENING, chrome_trace
+from weightsmith.reports.files import REPORT_FILE, write_text
+from weightsmith.reports.profile_pages import PROFILE_MARK, profile_page
+from weightsmith.reports.profiles import PROFILE_FILE, Profile
+from weightsmith.weights.files import LocalFile
+
+TRACE_FILE = "trace.json"
+SUFFIXES = ".txt", ".html", ".htm", ".json"
+_MARKS = {PROFILE_FILE: '"bottleneck"', TRACE_FILE: OPENING, REPORT_FILE: PROFILE_MARK}
+PROFILE_FILES = tuple(_MARKS)
+_NUMBERS = re.compile(r"\[\n[-+.e\d,\s]+\]")
+
+
+def as_json(profile: Profile) -> str:
+    text = json.dumps(profile.model_dump(exclude_none=True), indent=1)
+    return _NUMBERS.sub(lambda match: "".join(match[0].split()), text) + "\n"
+
+
+def check_folder(folder: Path) -> None:
+    nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
+    if not nearest.is_dir():
+        raise InputError(f"{nearest} is not a folder. Move it away, or choose another output.")
+    if not os.access(nearest, os.W_OK):
+        raise OutputError(f"Cannot write {folder}: {nearest} is read-only. Write elsewhere.")
+    if foreign := foreign_files(folder):
+        raise InputError(
+            f"{folder} holds {listing(foreign)}, which a profile would replace, but no profile "
+            "wrote. Move that away, or choose another folder."
+        )
+
+
+def foreign_files(folder: Path) -> list[str]:
+    def is_ours(name: str) -> bool:
+        with suppress(InputError):
+            return _MARKS[name].encode() in LocalFile(folder / name).read(0, 1024)
+        return False
+
+    return [name for name in _MARKS if os.path.lexists(folder / name) and not is_ours(name)]
+
+
+def write_folder(
+    profile: Profile,
+    folder: Path,
+    events: Mapping[int, Sequence[Event]],
+    samples: str | None = None,
+) -> None:
+    check_folder(folder)
+    write_text(folder / PROFILE_FILE, as_json(profile))
+    write_text(folder / TRACE_FILE, chrome_trace(events))
+    write_text(folder / REPORT_FILE, profile_page(profile, samples))
+
+
+def write_one(profile: Profile, path: Path, samples: str | None) -> None:
+    if (suffix := path.suffix.lower()) == ".txt":
+        write_text(path, profile._text(False, False, samples) + "\n")
+    else:
+        write_text(path, as_json(profile) if suffix == ".json" else profile_page(profile, samples))
