@@ -14,7 +14,7 @@ test: .venv/installed
 # timm and OpenCLIP need torchvision, and that needs a torch of its own: about 6 GB.
 test-extras:
 	test -x .venv-extras/bin/python || $(PYTHON) -m venv .venv-extras
-	.venv-extras/bin/python -m pip install --quiet --editable ".[vision,lm-eval,modelscope]" hypothesis pytest
+	.venv-extras/bin/python -m pip install --quiet --editable ".[vision,lm-eval,modelscope]" hypothesis lightning pytest
 	.venv-extras/bin/pytest -q tests/extras
 
 demo: .venv/installed

@@ -4,6 +4,7 @@ from importlib.util import find_spec
 
 _NEEDS = {
     "test_timm_and_open_clip.py": "timm",
+    "test_lightning.py": "lightning",
     "test_lm_eval.py": "lm_eval",
     "test_modelscope.py": "modelscope",
 }

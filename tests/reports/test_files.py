@@ -132,6 +132,6 @@ def test_every_folder_at_fault_is_named(tmp_path):
     absent, empty, trained, twice = done.stderr.splitlines()
     assert absent.startswith("error: Cannot read absent: No such file")
     assert "empty has no results.json" in empty
-    assert "training run's folder" in trained
+    assert "no profile.json" in trained
     assert "takes the folders of `weightsmith run`" in trained
     assert "run is given twice" in twice

@@ -34,21 +34,20 @@ def paces(demand: Demand, workers: int, loop_runs: bool) -> tuple[float, float]:
     def wanting(share: float, stretch: float) -> float:
         return share * stretch / (share * stretch + 1 - share)
 
-    low, high = 1.0, max(1.0, (workers + width) / cores)
-    for _ in range(20):  # the stretch at which the cores are just enough
-        stretch = (low + high) / 2
+    def caused(stretch: float) -> float:
         each, loop = wanting(demand.worker_share, stretch), wanting(loop_share, stretch)
-        crowd = workers * each + loop * width
         # Those that sleep a part of the time still meet now and then.
         spread = math.sqrt(max(workers * each * (1 - each) + loop * (1 - loop), 0))
-        is_more = 1 + _mean_excess(crowd - cores, spread) / cores > stretch
-        low, high = (stretch, high) if is_more else (low, stretch)
-    stretch = low
-    if loop_runs and width > 1:
-        # One thread that loses its core holds up the others, which spin and keep theirs.
-        over = max(width + workers * wanting(demand.worker_share, 1.5) - cores, 0)
+        shared = 1 + _mean_excess(workers * each + loop * width - cores, spread) / cores
+        # One thread of an operation that loses its core holds up the others, which spin on theirs.
+        over = max(width + workers * each - cores, 0) * loop
         stalled = 1 + max(min(over, 1), 2 * over / cores)
-        stretch += max(stalled - stretch, 0) * min(2 * (width - 1), 1)
+        return shared + max(stalled - shared, 0) * min(2 * (width - 1), 1)
+
+    stretch, high = 1.0, 2 + 2 * (workers + width) / cores
+    for _ in range(24):  # the stretch that causes itself
+        middle = (stretch + high) / 2
+        stretch, high = (middle, high) if caused(middle) > middle else (stretch, middle)
     loop_pace, pace = (1 / (x * stretch + 1 - x) for x in (loop_share, demand.worker_share))
     return loop_pace, pace
 

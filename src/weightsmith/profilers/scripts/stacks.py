@@ -30,7 +30,10 @@ _BY_NAME_PATTERNS = {x: re.compile(rf"(^|_)({words})(_|$)") for x, words in _BY_
 _NOT_A_CAUSE = re.compile(r"prob|softmax|likelihood|density|actions|exp(_|$)|det(_|$)|forward")
 _BY_LINE = {
     "checkpoint": re.compile(r"\b(save\w*|pickle\.dump|joblib\.dump)\("),
-    "logging": re.compile(r"\b(print|fsync|json\.dump)\(|\.(write|writerows?|flush|to_csv)\("),
+    "logging": re.compile(
+        r"\b(print|fsync|json\.dump|wandb\.log|logg(er|ing)\.\w+)\("
+        r"|\.(write|writerows?|flush|to_csv|add_(scalar|histogram|image|figure)s?)\("
+    ),
 }
 _LOGGERS = {"logging", "tqdm", "rich", "wandb", "mlflow", "tensorboard", "tensorboardX", "aim"}
 _LOGGERS |= {"comet_ml", "neptune", "clearml", "loguru", "matplotlib"}

@@ -1,0 +1,67 @@
+"""A clock for the profiler that tests move by hand, and runs that are played on it."""
+
+from contextlib import ExitStack
+from unittest import mock
+
+import weightsmith as ws
+from weightsmith.profiling import fetches, loaders, machine, recorder, steps, timeline
+
+
+class Clock:
+    """`tick` is time on a core, and `sleep` is time off it."""
+
+    def __init__(self, cores=2):
+        self.elapsed = self.cpu = 0
+        self.cores = cores
+
+    def tick(self, seconds):
+        self.elapsed += seconds
+        self.cpu += seconds
+
+    def sleep(self, seconds):
+        self.elapsed += seconds
+
+    def __enter__(self):
+        wall, cpu = (lambda: 1024 + self.elapsed), (lambda: self.cpu)
+        fakes = {"perf_counter": wall, "thread_time": cpu, "process_time": cpu}
+        fakes |= {"usage": lambda: (wall(), cpu(), 0), "usable_cores": lambda: self.cores}
+        self._patches = ExitStack()
+        for module in fetches, loaders, machine, recorder, steps, timeline:
+            for name in fakes.keys() & vars(module).keys():
+                self._patches.enter_context(mock.patch.object(module, name, fakes[name]))
+        return self
+
+    def __exit__(self, *exception):
+        self._patches.close()
+
+
+def rows(profiler):
+    profile = profiler.result() if isinstance(profiler, ws.Profiler) else profiler
+    return {row.name: row for row in profile.focus.spans}
+
+
+def played(*, compute=0.1, disk=0.0, decode=0.0, cores=2, count=100, title=None, **pauses):
+    """A profiler after a loop over a real `DataLoader`. A pause is `checkpoint=(every, seconds)`."""
+    import torch
+
+    class Data(torch.utils.data.Dataset):
+        def __len__(self):
+            return 2 * count
+
+        def __getitem__(self, index):
+            clock.sleep(disk / 2)
+            clock.tick(decode / 2)
+            return index
+
+    with Clock(cores) as clock:
+        with ws.Profiler(title) as profiler:
+            loader = profiler.loader(torch.utils.data.DataLoader(Data(), batch_size=2))
+            for step, _ in enumerate(loader, 1):
+                with ws.span("model"):
+                    clock.tick(compute)
+                profiler.step()
+                for cause, (every, seconds) in pauses.items():
+                    if step % every == 0:
+                        with ws.span(cause):
+                            clock.sleep(seconds)
+        return profiler.result()

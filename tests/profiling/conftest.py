@@ -1,0 +1,1 @@
+from reports.browsing import browser, visit  # noqa: F401

@@ -1,0 +1,239 @@
+"""The wrapper round a loader, and what is measured within real workers."""
+
+import gc
+import pickle
+import random
+import time
+import weakref
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+import runs
+import weightsmith as ws
+from profiles import Clock, rows
+from weightsmith.profiling.contents import contents_of
+
+
+def loader_of(profiler, name="train"):
+    return next(x for x in profiler.result().focus.loaders if x.name == name)
+
+
+def seed_own(worker):
+    torch.utils.data.get_worker_info().dataset.own = np.random.default_rng(worker)
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return (torch.rand(2) for _ in range(5))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"shuffle": True},
+        {"shuffle": True, "num_workers": 2, "worker_init_fn": seed_own},
+        {"num_workers": 1, "persistent_workers": True},
+        {"batch_size": None},
+        {"dataset": Stream(), "num_workers": 2},
+    ],
+    ids=["here", "workers", "persistent", "unbatched", "stream"],
+)
+def test_the_wrapper_changes_no_batch_and_no_random_stream(settings):
+    def passes(wrap):
+        for seed in torch.manual_seed, random.seed, np.random.seed:
+            seed(0)
+        (data := runs.Noisy()).own = np.random.default_rng(0)
+        loader = wrap(DataLoader(**{"dataset": data, "batch_size": 4, **settings}))
+        assert loader.worker_init_fn is settings.get("worker_init_fn")
+        batches = [*loader, *loader]
+        assert loader.worker_init_fn is settings.get("worker_init_fn")
+        return batches, torch.rand(1), random.random(), np.random.rand()
+
+    profiler = ws.Profiler()
+    plain, timed = passes(lambda x: x), passes(profiler.loader)
+    torch.testing.assert_close(timed, plain, rtol=0, atol=0)
+    found, spans = loader_of(profiler), rows(profiler)
+    assert (found.passes, found.batches, found.replay.costs) == (2, len(plain[0]), len(plain[0]))
+    assert [spans[f"train {x}"].calls for x in ("start-up", "data", "end")] == [2, found.batches, 2]
+
+
+def test_the_wrapper_is_like_its_loader():
+    profiler, plain = ws.Profiler(), DataLoader(runs.points(), batch_size=5)
+    loader = profiler.loader(plain)
+    loader.note = 1
+    assert (len(loader), len(iter(loader)), loader.batch_size, plain.note) == (5, 5, 5, 1)
+    assert isinstance(loader, DataLoader)
+    assert loader.dataset is plain.dataset
+    assert type(pickle.loads(pickle.dumps(loader))) is DataLoader
+    assert profiler.loader(loader, "again") is loader
+    with pytest.raises(ValueError, match="should not be set"):
+        loader.batch_size = 3
+    listed, generated = profiler.loader([1, 2], "list"), profiler.loader(iter("ab"), "iterator")
+    assert (listed[1], 2 in listed, list(listed)) == (2, True, [1, 2])
+    assert not hasattr(generated, "__len__")
+    assert (next(generated), list(generated), list(generated)) == ("a", ["b"], [])
+    assert loader_of(profiler, "iterator").batches == 2
+    with pytest.raises(ws.InputError, match="not a int"):
+        profiler.loader(3)
+
+
+class Failing(torch.utils.data.Dataset):
+    def __len__(self):
+        return 3
+
+    def __getitem__(self, index):
+        return 6 // (index - 1)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_an_exception_comes_through_and_the_pass_goes_on(workers):
+    profiler = ws.Profiler()
+    batches = iter(profiler.loader(DataLoader(Failing(), num_workers=workers)))
+    assert next(batches) == -6
+    with pytest.raises(ZeroDivisionError):
+        next(batches)
+    assert list(batches) == [6]
+    assert loader_of(profiler).batches == 2
+
+
+def test_start_up_the_wait_and_the_end_are_apart():
+    class Slow:
+        def __iter__(self):
+            clock.sleep(100)
+            return self.batches()
+
+        def batches(self):
+            for _ in range(4):
+                clock.sleep(2)
+                yield
+            clock.sleep(30)
+
+    with Clock() as clock:
+        profiler = ws.Profiler()
+        for _ in profiler.loader(Slow()):
+            clock.tick(1)
+        found, profile = loader_of(profiler), profiler.result()
+    assert (found.batches, found.startup_seconds, found.wait_seconds) == (4, 100, 8)
+    assert found.end_seconds == 30
+    assert (profile.steps, profile.bottleneck) == (4, "data")
+
+
+class Fetch:
+    def __call__(self, x):
+        time.sleep(0.002)
+        return x
+
+
+def burn(x):
+    until = time.thread_time() + 0.002
+    while time.thread_time() < until:
+        pass
+    return x
+
+
+class Compose:
+    def __init__(self, *transforms):
+        self.transforms = list(transforms)
+
+    def __call__(self, x):
+        assert isinstance(self.transforms[0], Fetch)
+        for transform in self.transforms:
+            x = transform(x)
+        return x
+
+
+class Photos(torch.utils.data.Dataset):
+    def __init__(self):
+        self.transform = Compose(Fetch(), burn)
+        self.samples = [(f"cats/{n}.png", 0) for n in range(24)]
+
+    def __len__(self):
+        return 24
+
+    def __getitem__(self, index):
+        time.sleep(0.5 * (index == 14))
+        return self.transform(torch.ones(3))
+
+
+def open_files(worker):
+    time.sleep(0.3)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_each_stage_has_wall_and_cpu_time_and_the_slow_sample_is_named(workers):
+    profiler, data = ws.Profiler(), Photos()
+    part = torch.utils.data.Subset(data, range(8, 24))
+    list(profiler.loader(DataLoader(part, 4, num_workers=workers, worker_init_fn=open_files)))
+    found = loader_of(profiler)
+    stages = {stage.name: stage for stage in found.stages}
+    assert set(stages) == {"reading", "Fetch", "burn", "collation"}
+    assert stages["burn"].cpu >= 0.008 > stages["Fetch"].cpu
+    assert stages["Fetch"].wall >= 0.008
+    assert (found.slowest[0].index, found.slowest[0].sample) == (14, "sample 14, cats/14.png")
+    assert found.startup_seconds >= 0.3 * bool(workers)
+    assert type(data.transform.transforms[0]) is Fetch
+    assert data.transform.transforms[1] is burn
+
+
+def test_a_loader_and_its_iterator_are_freed_without_the_collector():
+    profiler = ws.Profiler()
+    gc.disable()
+    try:
+        batches = iter(profiler.loader(DataLoader(data := runs.points(), 4)))
+        next(batches)
+        weak = weakref.ref(data)
+        del batches, data
+        assert weak() is None
+    finally:
+        gc.enable()
+
+
+def test_a_reset_within_a_pass_keeps_timing_it():
+    profiler = ws.Profiler()
+    for number, _ in enumerate(profiler.loader(DataLoader(runs.points(), 4))):
+        if number == 1:
+            profiler.reset()
+    assert (loader_of(profiler).batches, loader_of(profiler).replay.costs) == (4, 4)
+
+
+def test_a_pass_that_teaches_nothing_is_an_evaluation():
+    with Clock() as clock, ws.Profiler() as profiler:
+        train, other = profiler.loader(range(10)), profiler.loader(range(10), "other")
+        valid = profiler.loader(range(5), "valid")
+        for _ in range(3):
+            for _ in zip(other, train, strict=True):
+                clock.tick(1)
+                profiler.step()
+            for _ in valid:
+                clock.tick(2)
+        profile = profiler.result()
+    assert {x.name: x.trains for x in profile.focus.loaders} == dict(other=1, train=1, valid=0)
+    assert profile.causes == {"compute": 1, "evaluation": 1}
+    assert profile.advice[0].change == {"evaluate.every_steps": 200}
+
+
+def test_padding_is_read_from_the_mask_or_from_the_ends_of_rows():
+    ids = torch.nn.utils.rnn.pad_sequence([torch.arange(1, n + 1) for n in (20, 5, 5)], True)
+    assert contents_of(({"input_ids": ids, "attention_mask": ids > 0}, 1))[2:] == (60, 30)
+    assert contents_of([ids.numpy()])[2:] == (60, 30)
+    assert contents_of({"x": torch.zeros(4, 20), "y": [torch.zeros(4, 20).long()]}) == (
+        2,
+        960,
+        0,
+        0,
+    )
+    profiler = ws.Profiler()
+    list(profiler.loader([{"attention_mask": ids > 0}] * 3))
+    assert "50% of the tokens in train's batches are padding" in profiler.summary()
+
+
+def test_a_fault_in_the_profiler_is_only_noted(monkeypatch):
+    monkeypatch.setattr("weightsmith.profiling.fetches.usage", lambda: 1 / 0)
+    monkeypatch.setattr("weightsmith.profiling.loaders.usage", lambda: 1 / 0)
+    profiler = ws.Profiler()
+    assert len(list(profiler.loader(DataLoader(runs.points(), 4)))) == 6
+    assert "met a fault" in profiler.result().verdict()
+    ws.Profiler()  # which forgets it
