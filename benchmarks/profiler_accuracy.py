@@ -214,9 +214,7 @@ def score(kind, cause, w, rng, out):
             (source, abs(said / real - 1), each.low <= real <= each.high, is_cpu_bound)
         )
         times = f"{1000 * said:.1f} ({1000 * each.low:.1f} to {1000 * each.high:.1f})"
-        print(
-            f"    {source} {each.change}: {times}, really {1000 * real:.1f} ms, {said / real - 1:+.0%}"
-        )
+        print(f"    {source} {each.change}: {times}, really {1000 * real:.1f} ms")
     sys.stdout.flush()
     return row
 

@@ -4,7 +4,8 @@ from contextlib import ExitStack
 from unittest import mock
 
 import weightsmith as ws
-from weightsmith.profiling import fetches, loaders, machine, recorder, steps, timeline
+from weightsmith.profilers import profiler as profiler_module
+from weightsmith.profiling import fetches, machine, passes, recorder, spans, steps, timeline
 
 
 class Clock:
@@ -26,7 +27,7 @@ class Clock:
         fakes = {"perf_counter": wall, "thread_time": cpu, "process_time": cpu}
         fakes |= {"usage": lambda: (wall(), cpu(), 0), "usable_cores": lambda: self.cores}
         self._patches = ExitStack()
-        for module in fetches, loaders, machine, recorder, steps, timeline:
+        for module in fetches, machine, passes, profiler_module, recorder, spans, steps, timeline:
             for name in fakes.keys() & vars(module).keys():
                 self._patches.enter_context(mock.patch.object(module, name, fakes[name]))
         return self
@@ -41,7 +42,7 @@ def rows(profiler):
 
 
 def played(*, compute=0.1, disk=0.0, decode=0.0, cores=2, count=100, title=None, **pauses):
-    """A profiler after a loop over a real `DataLoader`. A pause is `checkpoint=(every, seconds)`."""
+    """The profile of a loop over a real `DataLoader`. A pause is `cause=(every, seconds)`."""
     import torch
 
     class Data(torch.utils.data.Dataset):

@@ -1,4 +1,4 @@
-"""`weightsmith profile` on a Lightning script, whose backward pass is within the optimizer's step."""
+"""`weightsmith profile` on a Lightning script, whose backward pass is in the optimizer's step."""
 
 import weightsmith as ws
 

@@ -210,7 +210,7 @@ def test_a_pass_that_teaches_nothing_is_an_evaluation():
             for _ in valid:
                 clock.tick(2)
         profile = profiler.result()
-    assert {x.name: x.trains for x in profile.focus.loaders} == dict(other=1, train=1, valid=0)
+    assert {x.name: x.trains for x in profile.focus.loaders} == {"other": 1, "train": 1, "valid": 0}
     assert profile.causes == {"compute": 1, "evaluation": 1}
     assert profile.advice[0].change == {"evaluate.every_steps": 200}
 
@@ -232,7 +232,7 @@ def test_padding_is_read_from_the_mask_or_from_the_ends_of_rows():
 
 def test_a_fault_in_the_profiler_is_only_noted(monkeypatch):
     monkeypatch.setattr("weightsmith.profiling.fetches.usage", lambda: 1 / 0)
-    monkeypatch.setattr("weightsmith.profiling.loaders.usage", lambda: 1 / 0)
+    monkeypatch.setattr("weightsmith.profiling.passes.usage", lambda: 1 / 0)
     profiler = ws.Profiler()
     assert len(list(profiler.loader(DataLoader(runs.points(), 4)))) == 6
     assert "met a fault" in profiler.result().verdict()

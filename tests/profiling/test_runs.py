@@ -35,7 +35,11 @@ def test_a_run_times_each_loader_once_and_writes_the_contracts_keys(tmp_path):
     assert [spans[f"{phase} data"].calls for phase in ws.Phase] == [20, 4, 3]
     assert stored["attributed"] >= 0.98
     assert "gaussian_noise" in [stage.name for stage in run.profile.focus.loaders[0].stages]
-    assert {x.name: x.in_loop for x in run.profile.focus.loaders} == dict(train=1, valid=1, test=0)
+    assert {x.name: x.in_loop for x in run.profile.focus.loaders} == {
+        "train": 1,
+        "valid": 1,
+        "test": 0,
+    }
     assert run.profile.focus.cadences["evaluation"].key == "evaluate.every_epochs"
     assert ws.Profile.load(tmp_path).predict({"loaders.train.num_workers": 2}).change == {
         "num_workers": 2
@@ -98,13 +102,18 @@ def test_any_command_can_be_sampled_and_training_records_operators(tmp_path, mon
     config = {"model": {"type": "mlp", "sizes": [64, 10]}, "stop": {"max_steps": 9}}
     config["task"] = {"type": "classification", "data": "digits"}
     (tmp_path / "c.yml").write_text(json.dumps(config))
-    assert main("train c.yml --out run --profile ops --profile-window 1,1,3".split()) == 0
+    assert (
+        main(["train", "c.yml", "--out", "run", "--profile", "ops", "--profile-window", "1,1,3"])
+        == 0
+    )
     events = json.loads((tmp_path / "run/ops.json").read_text())["traceEvents"]
     assert sum(event["name"] == "Optimizer.step#AdamW.step" for event in events) == 3
     assert "aten::addmm" in (tmp_path / "run/ops.txt").read_text()
-    assert main("report run --profile sample".split()) == 0
+    assert main(["report", "run", "--profile", "sample"]) == 0
     assert "_report_profiles" in (tmp_path / "weightsmith-profile/sample.txt").read_text()
-    assert main("train c.yml --out run --profile ops --profile-window 1,2".split()) == 2
+    assert (
+        main(["train", "c.yml", "--out", "run", "--profile", "ops", "--profile-window", "1,2"]) == 2
+    )
     assert "such as 1,2,5" in capsys.readouterr().err
 
 

@@ -32,7 +32,7 @@ import gc, os, signal, sys, threading
 print(sys.argv, __name__, __file__, sys.path, input(), gc.get_threshold(), threading.enumerate()[1:])
 print(signal.getsignal(signal.SIGTERM), os.environ.get("OPENBLAS_NUM_THREADS"))
 print([x for x in ("torch", "numpy", "pydantic") if x in sys.modules], sys.modules["sitecustomize"].X)
-"""
+"""  # noqa: E501
 
 
 def test_a_script_finds_its_surroundings_as_they_were(tmp_path):
@@ -111,7 +111,7 @@ def test_bad_input_is_refused_before_the_script_runs(tmp_path):
     with pytest.raises(ws.InputError, match="is not a Python script that exists"):
         ws.profile(tmp_path / "absent.py", out=tmp_path / "out")
     (tmp_path / "trace.json").write_text("mine")
-    with pytest.raises(ws.InputError, match="trace.json, which a profile would replace"):
+    with pytest.raises(ws.InputError, match=r"trace\.json, which a profile would replace"):
         ws.profile(__file__, out=tmp_path)
 
 

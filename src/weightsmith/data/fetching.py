@@ -71,7 +71,10 @@ class Fetcher:
         bad: dict[str, str] = {}
         read = self.dataset.__getitem__ if job.samples is None else _by_position(job)
         seed, first = torch.default_generator.manual_seed, job.key >> 1
-        prepare = self.prepare and self.timer.timed("preparing", self.prepare)
+        prepare, collate, timer = self.prepare, self.collate, self.timer
+        if timer.is_detailed:
+            prepare = prepare and timer.timed("preparing", prepare)
+            collate = timer.timed(COLLATION, collate)
         seeds_each, clock = self.seeds_each_sample, time.perf_counter
         ticks = [clock()]
         for slot, index in enumerate(job.indices):
@@ -82,11 +85,8 @@ class Fetcher:
             except Exception as error:  # noqa: BLE001 - a data set may raise anything
                 samples += self._recovered(read, index, first + slot, error, bad)
             ticks.append(clock())
-        self.timer.samples(job.indices, ticks)
-        size, collate = (
-            self.pass_size or len(job.indices),
-            self.timer.timed(COLLATION, self.collate),
-        )
+        timer.samples = job.indices, ticks
+        size = self.pass_size or len(job.indices)
         batches = [collate(samples[n : n + size]) for n in range(0, len(samples), size)]
         return batches, len(samples), list(bad.items())
 

@@ -19,8 +19,9 @@ from weightsmith.data.workers import Workers
 from weightsmith.errors import InputError
 from weightsmith.profilers.dataloaders import start_method
 from weightsmith.profiling import choosing
-from weightsmith.profiling.loaders import LoaderLog, Pass
+from weightsmith.profiling.loaders import LoaderLog
 from weightsmith.profiling.machine import usable_cores
+from weightsmith.profiling.passes import Pass
 
 MOST_DEFAULT_WORKERS = 8
 
@@ -103,7 +104,7 @@ class Loader:
             if fetched.problem:
                 raise InputError(fetched.problem)
             if timing and fetched.cost:
-                timing.add_cost(fetched.cost, in_worker=self._workers is not None)
+                timing.add_cost(fetched.cost)
             yield fetched
 
     def close(self) -> None:
@@ -127,9 +128,7 @@ class Loader:
         self._describe(log)
         for job in jobs if self._choices_left == 2 else ():
             yield self._fetch_here(job)
-            if log.batches == choosing.WARM_UP:
-                log.restart()
-            elif choosing.has_evidence(log):
+            if choosing.has_evidence(log):
                 self._choose(log)
                 break
         yield from self._fetched(jobs, timing.launched)

@@ -19,7 +19,7 @@ from typing import Any
 
 from weightsmith.profiling.faults import guarded, leave_out_frame
 from weightsmith.profiling.fetches import COLLATION, Cost, FetchTimer
-from weightsmith.profiling.loaders import Pass
+from weightsmith.profiling.passes import Pass
 
 _LARGEST_MESSAGE = 1 << 14
 _MOST_SAMPLES_TIMED = 512  # in each batch. Those of larger ones are timed now and then.
@@ -45,24 +45,22 @@ class Probe:
     def iterate(self, loader: Any, each: Pass, make: Callable[[], Any]) -> Any:
         """`make` gives the loader's own iterator."""
         before = self._prepare(loader, each)
-        each.asking()
         try:
-            iterator = make()
+            iterator = each.open(make, starts_workers=bool(before))
         except BaseException as error:
-            each.ended()
             leave_out_frame(error)
             raise
         finally:
             if before:
                 vars(loader)["worker_init_fn"] = before[0]
         self._attach(iterator, each)
-        each.opened(starts_workers=bool(before))
         return iterator
 
     @guarded
     def _prepare(self, loader: Any, each: Pass) -> tuple[Any] | None:
         """If workers are to start, have them run our function first, and return the user's."""
-        self._pass, dataset = each, loader.dataset
+        with each.log.timeline.settled():  # the costs so far are the last pass's
+            self._pass, dataset = each, loader.dataset
         settings = {
             "num_workers": loader.num_workers,
             "prefetch_factor": loader.prefetch_factor or 2,
@@ -76,14 +74,14 @@ class Probe:
         each.log.describe = functools.partial(_sample_name, weakref.ref(loader))
         if not loader.num_workers:
             return None
-        each.collect, each.stops_workers = self._collect, not loader.persistent_workers
+        each.log.collect, each.stops_workers = self._collect, not loader.persistent_workers
         if loader.persistent_workers and loader._iterator is not None:
             return None
         if self._sockets is None:
             self._sockets = socket.socketpair(socket.AF_UNIX, socket.SOCK_DGRAM)
             for end in self._sockets:
                 end.setblocking(False)
-                weakref.finalize(self, end.close)
+                weakref.finalize(self, end.close).atexit = False  # the last costs are read then
         own = loader.worker_init_fn
         vars(loader)["worker_init_fn"] = functools.partial(_start_worker, self._sockets[1], own)
         return (own,)
@@ -91,14 +89,12 @@ class Probe:
     @guarded
     def _attach(self, iterator: Any, each: Pass) -> None:
         if fetcher := getattr(iterator, "_dataset_fetcher", None):
-            report = functools.partial(each.add_cost, in_worker=False)
-            _time_fetches(fetcher, each.log.timer, report)
+            _time_fetches(fetcher, each.log.timer, each.add_cost)
 
     def _collect(self) -> None:
         with contextlib.suppress(BlockingIOError):
             while self._sockets and self._pass:
-                cost = Cost(*marshal.loads(self._sockets[0].recv(_LARGEST_MESSAGE)))
-                self._pass.add_cost(cost, in_worker=True)
+                self._pass.count_cost(marshal.loads(self._sockets[0].recv(_LARGEST_MESSAGE)))
 
 
 def _batch_size(loader: Any) -> int | None:
@@ -120,7 +116,7 @@ def _time_this_worker(out: socket.socket) -> None:
 
     def send(cost: Cost) -> None:
         with contextlib.suppress(OSError):  # a full socket costs the profile a batch
-            out.send(marshal.dumps(tuple(cost)))
+            out.send(marshal.dumps(cost))
 
     def create_timed(*arguments: Any, **keywords: Any) -> Any:
         fetcher = create(*arguments, **keywords)
@@ -143,7 +139,9 @@ def _time_fetches(fetcher: Any, timer: FetchTimer, report: Callable[[Cost], None
         inner: Any = weak()
         dataset, collate = inner.dataset, inner.collate_fn
         timer.begin(dataset)
-        inner.dataset, inner.collate_fn = reader or dataset, timer.timed(COLLATION, collate)
+        inner.dataset = reader or dataset
+        if timer.is_detailed:
+            inner.collate_fn = timer.timed(COLLATION, collate)
         try:
             batch = own(indices) if own else fetch(inner, indices)
         except BaseException as error:
@@ -175,7 +173,7 @@ class _Reader:
         try:
             for subset in self._subsets:
                 indices = [subset.indices[index] for index in indices]
-            indices = list(indices)
+            indices = indices if type(indices) is list else list(indices)
             if len(indices) > _MOST_SAMPLES_TIMED and not self._timer.is_detailed:
                 return [dataset[index] for index in indices]
             for index in indices:
@@ -184,7 +182,7 @@ class _Reader:
         except BaseException as error:
             leave_out_frame(error)
             raise
-        self._timer.samples(indices, ticks)
+        self._timer.samples = indices, ticks
         return samples
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from pathlib import Path
+from time import perf_counter
 from typing import TYPE_CHECKING, Any, Self, TextIO, TypeVar
 
 from weightsmith.errors import InputError, listing
@@ -13,7 +14,6 @@ from weightsmith.profilers.sampling import Sampler
 from weightsmith.profilers.wrapping import timed_loader
 from weightsmith.profiling.recorder import Recorder
 from weightsmith.profiling.spans import HasSpans, Span
-from weightsmith.text import harmless
 
 if TYPE_CHECKING:
     from weightsmith.reports.profiles import Profile
@@ -119,7 +119,7 @@ class Profiler:
         if path.suffix.lower() in profile_files.SUFFIXES:
             profile_files.write_one(profile, path, text)
         else:
-            events = {0: self._recorder.timeline.events()}
+            events = {0: self._recorder.timeline.kept_events()}
             profile_files.write_folder(profile, path, events, text)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -135,11 +135,15 @@ class Profiler:
 
     def _stop_span(self, name: str) -> None:
         timeline = self._recorder.timeline
-        tracks = [timeline.track(), *timeline.tracks()]  # another thread may have started it
-        if not any(track.close(name) for track in tracks):
-            started = dict.fromkeys(x[0].name for track in tracks for x in track.stack[1:])
-            others = f" These are: {listing(started)}." if started else ""
-            raise InputError(f"No span {harmless(str(name))!r} is open. Start it first.{others}")
+        now = perf_counter()
+        with timeline.settled():
+            tracks = [timeline.track(), *timeline.tracks.values()]  # another may have started it
+            if not any(track.close(name, max(now, track.mark)) for track in tracks):
+                started = dict.fromkeys(x[0].name for track in tracks for x in track.stack[1:])
+                others = f" These are: {listing(started)}." if started else ""
+                raise InputError(f"No span {name!r:.60} is open. Start it first.{others}")
+        if timeline.device:
+            timeline.device.end(name)
 
 
 class Profiled(HasSpans):

@@ -10,10 +10,11 @@ from typing import Any
 from weightsmith.errors import InputError
 from weightsmith.profilers.dataloaders import Probe, is_data_loader
 from weightsmith.profiling.contents import contents_of
-from weightsmith.profiling.loaders import LoaderLog, Pass
+from weightsmith.profiling.loaders import LoaderLog
+from weightsmith.profiling.passes import Pass
 
 _FORWARDED = "len", "length_hint", "getitem", "contains", "reversed", "bool", "call", "exit"
-_INSPECTED_ONE_IN = 61
+_INSPECTED_ONE_IN = 151
 
 
 def timed_loader(loader: Any, log: Callable[[], LoaderLog]) -> Any:
@@ -59,32 +60,24 @@ class _TimedLoader(_Wrapper):
 
     def __iter__(self) -> Any:
         loader, (log, probe) = self.__wrapped__, self._timing
-        each = log().begin()
-        if probe:
-            iterator = probe.iterate(loader, each, lambda: iter(loader))
-        else:
-            each.asking()
-            try:
-                iterator = iter(loader)
-            except BaseException:
-                each.ended()
-                raise
-            each.opened(starts_workers=False)
+        each, make = Pass(log()), functools.partial(iter, loader)
+        iterator = each.open(make, False) if probe is None else probe.iterate(loader, each, make)
         return _like(_TimedIterator, iterator, _Taking(log, each))
 
 
 class _Taking:
     def __init__(self, log: Callable[[], LoaderLog], each: Pass | None) -> None:
-        self._log, self._pass = log, each
+        self._log, self._pass, self._batches = log, each, 0
 
     def next(self, iterator: Iterator[Any]) -> Any:
-        each = self._pass = self._pass or self._log().begin()
-        if each.log.timeline is not each.log.recorder.timeline:  # the profiler was reset
-            each = self._pass = each.go_on_in(self._log())
-        batch = each.take(iterator.__next__)
-        log = each.log
-        if not log.sums.costs and log.batches % _INSPECTED_ONE_IN in (1, 2, 3):
-            log.add_contents(contents_of(batch))
+        each = self._pass = self._pass or Pass(self._log())
+        if (old := each.log).timeline is not old.recorder.timeline:  # the profiler was reset
+            each.begin(new := self._log())
+            new.describe, new.facts, new.collect = old.describe, old.facts, old.collect
+        batch = each.take(next, iterator)
+        self._batches += 1
+        if self._batches % _INSPECTED_ONE_IN in (1, 2, 3) and not old.facts:
+            each.log.add_contents(contents_of(batch))
         return batch
 
 

@@ -5,13 +5,16 @@ from __future__ import annotations
 from weightsmith.profiling.faults import guarded
 from weightsmith.profiling.loaders import LoaderLog
 
-WARM_UP = 2  # batches, which say nothing of the later ones
+_WARM_UP = 2  # batches, which say nothing of the later ones
 _ENOUGH = (12, 0.5), (4, 10.0)  # batches and seconds
 
 
 def has_evidence(log: LoaderLog) -> bool:
-    sums = log.sums
-    seconds = sums.wait_seconds + sums.gap_seconds
+    """The first batches are left out."""
+    with log.timeline.settled():
+        if log.batches == log.sums.batches >= _WARM_UP:
+            log.restart()
+    seconds = log.sums.wait_seconds + log.sums.gap_seconds
     return any(len(log.gaps) >= batches and seconds >= least for batches, least in _ENOUGH)
 
 

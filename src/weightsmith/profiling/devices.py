@@ -50,12 +50,12 @@ class DeviceTimer:
         self._open.setdefault((threading.get_ident(), name), []).append(event)
 
     @guarded
-    def end(self, name: str, keep: bool = True) -> None:
+    def end(self, name: str) -> None:
         starts = self._open.pop(key := (threading.get_ident(), name), [None])
         start = starts.pop()
         if starts:
             self._open[key] = starts
-        if keep and start is not None and (stop := self._record()) is not None:
+        if start is not None and (stop := self._record()) is not None:
             self._in_flight.append((name, start, stop))
             self._collect()
         elif len(self._in_flight) >= _MOST_IN_FLIGHT:

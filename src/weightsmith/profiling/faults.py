@@ -9,6 +9,7 @@ from typing import ParamSpec, TypeVar
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
+OURS = ArithmeticError, AttributeError, LookupError, TypeError, ValueError
 _MOST = 5
 _found: dict[str, None] = {}
 
@@ -20,7 +21,7 @@ def guarded(function: Callable[Arguments, Result]) -> Callable[Arguments, Result
     def call(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result | None:
         try:
             return function(*arguments, **keywords)
-        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        except OURS as error:
             note(function.__qualname__, error)
         except (AssertionError, ImportError, NameError, OSError, RuntimeError) as error:
             # Handlers of signals raise these wherever the program happens to be.

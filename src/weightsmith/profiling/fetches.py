@@ -7,7 +7,7 @@ import operator
 import os
 from collections.abc import Callable, Sequence
 from time import perf_counter, process_time, thread_time
-from typing import Any, NamedTuple
+from typing import Any
 
 from weightsmith.profiling.contents import Contents, contents_of
 from weightsmith.profiling.faults import guarded
@@ -16,58 +16,59 @@ from weightsmith.profiling.transforms import Transforms
 
 READING, COLLATION = "reading", "collation"
 SLOWEST = 5  # samples that are named
-_DETAIL_SHARE = 0.002  # of the time, at most, goes to timing each stage
-_CALL_SECONDS, _DETAIL_SECONDS = 3e-6, 1e-4  # what that costs for each timed call, and each batch
-_FIRST_DETAILED = 3
+_DETAIL_SHARE = 0.0007  # of the time, in the long run, goes to timing each stage
+_CALL_SECONDS, _DETAIL_SECONDS = 3e-6, 4e-4  # what that costs for each timed call, and each batch
+_COSTLY_SECONDS = 0.02  # beside a batch that takes so long, all clocks are cheap
+_UNUSUAL = 1.3  # times the usual: then a batch's samples are looked at one by one
 
-
-class Cost(NamedTuple):
-    """Of one batch. It holds only plain values, as it goes from process to process."""
-
-    process: int
-    started: float
-    wall: float
-    cpu: float
-    queued: float
-    other_cpu: float  # of a worker since its last batch: mostly handing that over
-    boot: tuple[float, float] | None  # a worker's CPU and queued time before its first batch
-    slowest: list[tuple[float, int]]  # seconds and index
-    stages: dict[str, tuple[float, float]] | None  # wall and CPU time, for some batches
-    contents: Contents | None
+# Of one batch. It holds only plain values, as it goes from process to process.
+Cost = tuple[
+    int,  # the worker's process, or 0
+    float,  # its start
+    float,  # wall time
+    float,  # CPU time
+    float,  # time queued for a core
+    float,  # a worker's other CPU time since its last batch: mostly handing that over
+    tuple[float, float] | None,  # a worker's CPU and queued time before its first batch
+    list[tuple[float, int]],  # the seconds and the index of slow samples
+    dict[str, tuple[float, float]] | None,  # each stage's wall and CPU time
+    Contents | None,
+]
 
 
 class FetchTimer:
-    """Every batch and sample is timed whole. Stages are timed as often as that is cheap."""
+    """Every batch and sample is timed whole. Stages are timed as often as that is cheap.
+
+    Whoever reads the samples sets `samples` to their indices and the times before and after each.
+    """
 
     def __init__(self, in_worker: bool = False) -> None:
         self._home = 0 if in_worker else os.getpid()
         self._process = 0
-        self.is_detailed = False
+        self._careful_at = self._usual = 0.0
+        self._is_careful = self.is_detailed = False
+        self.samples: tuple[Sequence[Any], list[float]] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"_home": self._home, "_process": 0, "is_detailed": False}
+        return vars(FetchTimer()) | {"_home": self._home}
 
-    @guarded
     def begin(self, *owners: Any) -> None:
         """`owners` are searched for transforms."""
-        self._start = usage()
-        if self._process != (process := os.getpid()):
-            self._process, self._batches, self._detail_at = process, 0, 0.0
-            self._floors = [0.0] * SLOWEST
-            self._process_cpu = process_time()
-            self._transforms = Transforms()
-        self._slowest: list[tuple[float, int]] = []
-        self.is_detailed = self._batches < _FIRST_DETAILED or self._start[0] >= self._detail_at
-        if self.is_detailed:
-            self._stages: dict[str, list[float]] = {}
-            self._within = [0.0, 0.0]  # the wall and CPU time of all stages so far
-            self._calls = 0
-            self._transforms.swap(owners, self.timed)
+        self._start = perf_counter(), thread_time(), 0.0
+        self._is_careful = self._start[0] >= self._careful_at or self._process != os.getpid()
+        if self._is_careful:
+            self._begin_with_care(owners)
+
+    def end(self, batch: Any) -> Cost | None:
+        started, cpu, _ = self._start
+        if self._is_careful:
+            return self._end_with_care(batch)
+        cpu, wall = thread_time() - cpu, perf_counter() - started
+        slowest = self._slowest() if wall > self._usual * _UNUSUAL else None
+        return 0, started, wall, cpu, 0.0, 0.0, None, slowest or [], None, None
 
     def timed(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-        """The function, as a stage of this batch. Its time leaves out the stages within it."""
-        if not self.is_detailed:
-            return function
+        """The function, as a stage of a batch that `is_detailed`, without the stages within it."""
         own, within = self._stages.setdefault(name, [0.0, 0.0]), self._within
 
         def call(*arguments: Any, **keywords: Any) -> Any:
@@ -83,23 +84,6 @@ class FetchTimer:
         return call
 
     @guarded
-    def samples(self, indices: Sequence[Any], ticks: list[float]) -> None:
-        """`ticks` are the times before the first sample and after each."""
-        floors = self._floors
-        if ticks[-1] - ticks[0] <= floors[0]:
-            return
-        lengths = list(map(operator.sub, ticks[1:], ticks))
-        if not self._batches:
-            lengths[0] = 0  # it pays for whatever is done once
-        if max(lengths) > floors[0]:
-            for seconds, place in heapq.nlargest(
-                SLOWEST, zip(lengths, range(len(lengths)), strict=True)
-            ):
-                if seconds > floors[0] and hasattr(indices[place], "__index__"):
-                    heapq.heapreplace(floors, seconds)
-                    self._slowest.append((seconds, operator.index(indices[place])))
-
-    @guarded
     def abandon(self) -> None:
         """End a batch, whether it was made or not."""
         if self.is_detailed:
@@ -107,21 +91,56 @@ class FetchTimer:
             self._transforms.restore()
 
     @guarded
-    def end(self, batch: Any) -> Cost:
+    def _begin_with_care(self, owners: Sequence[Any]) -> None:
+        now = self._start[0]
+        if self._process != (process := os.getpid()):
+            self._process, self._batches, self._detail_at, self._began = process, 0, 0.0, now
+            self._floors = [0.0] * SLOWEST
+            self._process_cpu = process_time()
+            self._transforms = Transforms()
+        self._stages: dict[str, list[float]] = {}
+        self._within = [0.0, 0.0]  # the wall and CPU time of all stages so far
+        self._calls = 0
+        if now >= self._detail_at:
+            self.is_detailed = True
+            self._transforms.swap(owners, self.timed)
+        self._start = usage()
+
+    @guarded
+    def _end_with_care(self, batch: Any) -> Cost:
+        was_detailed = self.is_detailed
+        self.abandon()
         (now, cpu, queued), start = usage(), self._start
         wall, cpu, queued = now - start[0], cpu - start[1], queued - start[2]
         stages = contents = boot = None
-        other_cpu = 0.0
-        if self.is_detailed:
-            self.abandon()
+        if was_detailed:
             stages = {READING: (max(wall - self._within[0], 0), max(cpu - self._within[1], 0))}
             stages |= {name: (x[0], x[1]) for name, x in self._stages.items() if x[0]}
             contents = contents_of(batch)
-            self._detail_at = now + (_DETAIL_SECONDS + self._calls * _CALL_SECONDS) / _DETAIL_SHARE
-        if self._process != self._home:
+            pause = (_DETAIL_SECONDS + self._calls * _CALL_SECONDS) / _DETAIL_SHARE
+            self._detail_at = now + min(
+                pause, (now - self._began) / 4
+            )  # a short run needs some too
+        worker, other_cpu = self._process * (self._process != self._home), 0.0
+        if worker:
             boot = None if self._batches else (self._process_cpu, start[2])
             before, self._process_cpu = self._process_cpu, process_time()
             other_cpu = max(self._process_cpu - before - cpu, 0)
+        self._careful_at = 0.0 if worker or wall > _COSTLY_SECONDS else self._detail_at
+        self._usual = min(wall, 1.1 * self._usual or wall)
+        slowest = self._slowest() or []
         self._batches += 1
-        times = start[0], wall, cpu, queued, other_cpu
-        return Cost(self._process, *times, boot, self._slowest, stages, contents)
+        return worker, start[0], wall, cpu, queued, other_cpu, boot, slowest, stages, contents
+
+    @guarded
+    def _slowest(self) -> list[tuple[float, int]]:
+        (indices, ticks), self.samples = self.samples or ((), [0.0]), None
+        lengths, floors, found = list(map(operator.sub, ticks[1:], ticks)), self._floors, []
+        if lengths and not self._batches:
+            lengths[0] = 0  # it pays for whatever is done once
+        if max(lengths, default=0) > floors[0]:
+            for place in heapq.nlargest(SLOWEST, range(len(lengths)), key=lengths.__getitem__):
+                if lengths[place] > floors[0] and hasattr(indices[place], "__index__"):
+                    heapq.heapreplace(floors, lengths[place])
+                    found.append((lengths[place], operator.index(indices[place])))
+        return found

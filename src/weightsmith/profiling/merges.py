@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from weightsmith.profiling.spans import current
+from weightsmith.profiling.timeline import Track
 
 READING, COMPUTING, WRITING = "reading", "computing", "writing"
 STREAMING = "streaming"  # while the threads work on tensors
@@ -22,9 +23,13 @@ def merge_span(name: str) -> AbstractContextManager[None]:
 def charge_transfers(reading: float, writing: float) -> None:
     """The seconds that a kernel spent on files, within the span that is open."""
     if (recorder := current()) and recorder.sees_merges:
-        for name, seconds in (READING, reading), (WRITING, writing):
-            if seconds:
-                recorder.timeline.track().charge(name, seconds)
+        recorder.timeline.add(_charge, {READING: reading, WRITING: writing})
+
+
+def _charge(track: Track, parts: Mapping[str, float], now: float) -> None:
+    for name, seconds in parts.items():
+        if seconds:
+            track.charge(name, seconds)
 
 
 def merge_times(record: Mapping[str, Any]) -> dict[str, float]:

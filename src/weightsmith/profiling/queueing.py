@@ -78,8 +78,9 @@ class _Workers:
         """While the loop waits for a reading of the clock, and then while it works."""
         ends = sorted((end for end in self._free_at if end > self._done), reverse=True)
         while self._done < until:
-            self.seconds += (ends[-1] - self._done) / self._paces[False][len(ends)][1]
-            self._done = ends.pop()
+            reached = min(ends[-1], until)
+            self.seconds += (reached - self._done) / self._paces[False][len(ends)][1]
+            self._done = ends.pop() if reached == ends[-1] else reached
         while loop_work > 0:
             loop_pace, pace = self._paces[True][len(ends)]
             if ends and (seconds := (ends[-1] - self._done) / pace) * loop_pace < loop_work:

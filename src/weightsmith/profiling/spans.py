@@ -4,47 +4,59 @@ from __future__ import annotations
 
 import functools
 import inspect
-import threading
 from collections.abc import Callable, Generator
+from threading import get_ident
+from time import perf_counter
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from weightsmith.errors import InputError
-from weightsmith.profiling.timeline import CAUSES
+from weightsmith.profiling.timeline import CAUSES, FOLD_AT, Track
 
 if TYPE_CHECKING:
     from weightsmith.profiling.recorder import Recorder
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+_close = Track.close
 running: list[tuple[int, Recorder]] = []  # each with the thread that started it
 
 
 def current() -> Recorder | None:
     """The latest that this thread started, or else the latest of all."""
     if len(started := running.copy()) > 1:
-        started = [x for x in started if x[0] == threading.get_ident()] or started
+        started = [x for x in started if x[0] == get_ident()] or started
     return started[-1][1] if started else None
 
 
 class Span:
     """A context manager and a decorator. It may be used again, within itself, and by any thread."""
 
-    __slots__ = ("_cause", "_name", "_recorder")
+    __slots__ = ("_name", "_open", "_recorder")
 
     def __init__(self, name: str, recorder: Recorder | None, cause: str | None = None) -> None:
         if not isinstance(name, str) or not name:
             raise InputError(f'A span takes a name, as in `span("load")`, not {name!r:.60}.')
         self._name = name
         self._recorder = recorder
-        self._cause = cause or cause_named(name)
+        cause = cause or (name if name in CAUSES[1:] else None)
+        self._open = functools.partial(Track.open, cause=cause) if cause else Track.open
 
     def __enter__(self) -> None:
         if recorder := self._recorder or current():
-            recorder.timeline.track().open(self._name, self._cause)
+            timeline = recorder.timeline
+            if timeline.device:
+                timeline.device.begin(self._name)
+            timeline.journal.append((self._open, self._name, get_ident(), perf_counter()))
 
     def __exit__(self, *exception: object) -> None:
         if recorder := self._recorder or current():
-            recorder.timeline.track().close(self._name)
+            timeline = recorder.timeline
+            # This is `add`, spelt out, as a call costs as much as the rest.
+            timeline.journal.append((_close, self._name, get_ident(), now := perf_counter()))
+            if now > timeline.due or len(timeline.journal) > FOLD_AT:
+                timeline.fold()
+            if timeline.device:
+                timeline.device.end(self._name)
 
     def __call__(self, function: Function) -> Function:
         """A generator is timed while it runs, and a coroutine from its start to its end."""
@@ -89,10 +101,6 @@ def _driven(generator: Generator[Any, Any, Any], timed: Span) -> Generator[Any, 
             resume, given = generator.send, (yield item)
         except BaseException as error:  # noqa: BLE001 - it is the generator's to handle
             resume, given = generator.throw, error
-
-
-def cause_named(name: str) -> str | None:
-    return name if name in CAUSES[1:] else None
 
 
 def span(name: str) -> Span:

@@ -6,11 +6,12 @@ import statistics
 from collections import deque
 from collections.abc import Sequence
 from itertools import pairwise
-from time import process_time
+from time import perf_counter, process_time
 from typing import TYPE_CHECKING, Any
 
 from weightsmith.profiling.machine import resident_bytes
-from weightsmith.profiling.timeline import Totals, Track
+from weightsmith.profiling.timeline import Track
+from weightsmith.profiling.totals import Totals
 
 if TYPE_CHECKING:
     from weightsmith.profiling.loaders import LoaderLog
@@ -41,7 +42,7 @@ class _Cause:
 
         Of the time after the last step, an occasion that was due then belongs to the loop.
         """
-        large = [each for each in self.occasions.copy() if each[1] >= self._least]
+        large = [each for each in self.occasions if each[1] >= self._least]
         at = [step for step, _ in large if step]
         if not at:
             return self.seconds, None
@@ -75,7 +76,7 @@ class StepLog:
         self._width, self._longest = 1, 0.0
         self._points: list[tuple[int, float, float, float]] = []  # step, time, waits, longest
         self._pause = 0.05
-        self._due = 0.0
+        self._due, self._looked_at = 0.0, -1
         self._resources: list[tuple[float, float, float, int]] = []
 
     def step(self, now: float) -> None:
@@ -91,14 +92,12 @@ class StepLog:
             self._longest = seconds
         if self.count % self._width == 0:
             self._add_point(now)
-        if now >= self._due:
-            self._add_resources(now)
 
     def record(self) -> dict[str, Any]:
         trailing, causes = self._new_seconds(), {}
         every: dict[str, float] = {}
         seconds = self.ended - self.started
-        for name, cause in self._causes.copy().items():
+        for name, cause in self._causes.items():
             causes[name], steps = cause.rhythm(self.count, trailing.get(name, 0.0))
             seconds += causes[name] - cause.seconds
             every |= {name: steps} if steps else {}
@@ -115,7 +114,7 @@ class StepLog:
         }
 
     def _new_seconds(self) -> dict[str, float]:
-        now = self.track.causes.copy()
+        now = self.track.causes
         return {name: more for name, x in now.items() if (more := x - self._seen.get(name, 0)) > 0}
 
     def _waits(self) -> float:
@@ -129,7 +128,10 @@ class StepLog:
             self._points = [(*b[:3], max(a[3], b[3])) for a, b in pairs]
             self._width *= 2
 
-    def _add_resources(self, now: float) -> None:
+    def look_at_resources(self) -> None:
+        if (now := perf_counter()) < self._due or self.count == self._looked_at:
+            return
+        self._looked_at = self.count
         workers = sum(log.worker_cpu for log in self._feeders)
         self._resources.append((now, process_time(), workers, resident_bytes()))
         if len(self._resources) == MOST_POINTS:
@@ -147,6 +149,6 @@ class StepLog:
         """Seconds into the loop, the cores that the process and its workers use, and its memory."""
         return [
             (b[0] - self.started, (b[1] - a[1]) / length, max(b[2] - a[2], 0) / length, b[3])
-            for a, b in pairwise(self._resources.copy())
+            for a, b in pairwise(self._resources)
             if (length := b[0] - a[0]) > 0
         ]

@@ -1,237 +1,219 @@
-"""The totals of named intervals, thread by thread. Their size depends on the names alone."""
+"""The spans of all threads. Their size depends on the number of names alone.
+
+Code that runs once a step finds the processor's caches cold, and takes ten times as long as in a
+tight loop. So the program only appends to a journal, which is worked off a few hundred entries at
+a time. All other state is touched only then, or within `settled()`, and needs no lock of its own.
+"""
 
 from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Iterable
-from math import exp, log
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from threading import get_ident
 from time import perf_counter
 from typing import Any
 
+from weightsmith.profiling import faults
 from weightsmith.profiling.devices import DeviceTimer
+from weightsmith.profiling.totals import Totals
 
 CAUSES = ("compute", "data", "checkpoint", "evaluation", "logging", "communication")
 OTHER = "other"  # the time in no span
 MOST_NAMES, OTHER_NAMES = 1000, "other names"
 MOST_EVENTS = 20_000  # for the trace: the first half of them, and the latest
 MOST_OPEN = 10_000
-_BUCKETS_PER_E = 32  # so a percentile is within 1.6%
-_SHORTEST = 1e-9
+FOLD_AT = 384  # entries. A socket holds the costs of as many batches.
+_MOST_ENTRIES = 200_000  # reached only where a fork has left the lock held
+_MOST_IDLE_TRACKS = 64
+_LONGEST_PAUSE = 0.5  # seconds between folds
 
 Event = tuple[str, str, float, float]  # a name, a thread, a start and a length
-
-
-class Totals:
-    __slots__ = ("buckets", "calls", "depth", "name", "own", "seconds", "summed")
-
-    def __init__(self, name: str) -> None:
-        self.name = name
-        self.calls = self.depth = 0
-        self.seconds = 0.0  # a span within one of its own name adds nothing
-        self.summed = 0.0
-        self.own = 0.0  # while it was the innermost
-        self.buckets: dict[int, int] = {}
-
-    def count(self, seconds: float) -> None:
-        self.calls += 1
-        self.summed += seconds
-        bucket = int(log(seconds / _SHORTEST + 1) * _BUCKETS_PER_E)
-        self.buckets[bucket] = self.buckets.get(bucket, 0) + 1
-
-    def include(self, other: Totals) -> None:
-        self.calls += other.calls
-        self.seconds += other.seconds
-        self.summed += other.summed
-        self.own += other.own
-        for bucket, count in other.buckets.copy().items():
-            self.buckets[bucket] = self.buckets.get(bucket, 0) + count
-
-    def row(self) -> dict[str, Any]:
-        row = {"name": self.name, "calls": self.calls, "seconds": max(self.seconds, 0)}
-        row["own_seconds"] = max(self.own, 0)
-        if buckets := sorted(self.buckets.copy().items()):
-            row["mean"] = mean = self.summed / max(self.calls, 1)
-            total = sum(count for _, count in buckets)
-            for name, share in ("p50", 0.5), ("p90", 0.9), ("p99", 0.99):
-                row[name] = mean if len(buckets) == 1 else _percentile(buckets, share * total)
-        return row
-
-
-def _percentile(buckets: list[tuple[int, int]], place: float) -> float:
-    for bucket, count in buckets:
-        if (place := place - count) <= 0 or bucket == buckets[-1][0]:
-            break
-    return (exp((bucket + 0.5) / _BUCKETS_PER_E) - 1) * _SHORTEST
-
-
+Handler = Callable[["Track", Any, float], object]  # gets the thread's track, an argument, the time
 # An open span: its totals, its start, its cause, and its own and all caused time at its start.
 Frame = tuple[Totals, float, str | None, float, float]
 
 
 class Track:
-    """One thread's spans. Each moment is the own time of the one that was opened last."""
+    """One thread's open spans. Each moment is the own time of the one that was opened last."""
 
-    def __init__(self, timeline: Timeline) -> None:
-        self.thread = threading.current_thread()
-        self.label = self.thread.name
+    def __init__(self, timeline: Timeline, ident: int, now: float) -> None:
+        self.ident = ident
+        names = (thread.name for thread in threading.enumerate() if thread.ident == ident)
+        self.label = next(names, "ended thread")
         self.rest = Totals(OTHER)
-        self.totals: dict[str, Totals] = {}
-        self.mark = perf_counter()
-        self.stack: list[Frame] = [(self.rest, self.mark, None, 0.0, 0.0)]
+        self.mark = now
+        self.stack: list[Frame] = [(self.rest, now, None, 0.0, 0.0)]
         self.causes: dict[str, float] = {}  # without the time of other causes within
         self.caused = 0.0
+        self.is_kept = False
+        self._inside = self._entered = 0.0
         self._timeline = timeline
+        self._totals = timeline.totals
 
-    def open(self, name: str, cause: str | None = None, now: float = 0.0) -> None:
-        totals, stack = self.totals.get(name) or self._new(name), self.stack
-        if device := self._timeline.device:
-            device.begin(totals.name)
-        now = now or perf_counter()
+    def open(self, name: str, now: float, cause: str | None = None) -> None:
+        totals, stack = self._totals.get(name) or self._timeline.new(name), self.stack
         stack[-1][0].own += now - self.mark
         self.mark = now
         totals.depth += 1
-        stack.append((totals, now, cause, totals.own, self.caused))
-        if len(stack) > MOST_OPEN:  # started again and again, and never stopped
+        if (depth := len(stack)) == 1:
+            self._entered = now
+        elif depth > MOST_OPEN:  # started again and again, and never stopped
             stack.pop(1)[0].depth -= 1
+        stack.append((totals, now, cause, totals.own, self.caused))
 
-    def close(
-        self, name: str, now: float = 0.0, rename: str | None = None, is_call: bool = True
-    ) -> bool:
+    def close(self, name: str, now: float, rename: str | None = None, is_call: bool = True) -> bool:
         """End the latest span of that name, and say whether there was one."""
-        now = now or perf_counter()
         if (frame := self._pop(name, now)) is None:
             return False
         totals, started, cause, own, caused = frame
-        seconds, timeline = max(now - started, 0.0), self._timeline
-        if timeline.device:
-            timeline.device.end(totals.name)
+        seconds = now - started if now > started else 0.0
         if rename:
             moved, totals.own = totals.own - own, own
-            totals = self.totals.get(rename) or self._new(rename)
+            totals = self._totals.get(rename) or self._timeline.new(rename)
             totals.own += moved
         if is_call:
             totals.count(seconds)
         else:  # the second part of one
             totals.summed += seconds
-        if not totals.depth:
+        if not totals.depth or not self.is_open(totals.name):
             totals.seconds += seconds
         if cause:
             alone = max(seconds - (self.caused - caused), 0.0)
             self.causes[cause] = self.causes.get(cause, 0.0) + alone
             self.caused += alone
-        timeline.add_event((totals.name, self.label, started, seconds))
+        self._timeline.events.append((totals.name, self.label, started, seconds))
         return True
 
-    def discard(self, name: str) -> None:
+    def discard(self, name: str, now: float) -> None:
         """End a span as if it had not been opened."""
-        if frame := self._pop(name, perf_counter()):
+        if frame := self._pop(name, now):
             totals, _, _, own, _ = frame
             self.stack[-1][0].own += totals.own - own
+            self._inside -= (totals.own - own) * (len(self.stack) == 1)
             totals.own = own
-            if self._timeline.device:
-                self._timeline.device.end(totals.name, keep=False)
 
     def charge(self, name: str, seconds: float) -> None:
         """Give to a name a part of the innermost span that was measured in another way."""
-        totals = self.totals.get(name) or self._new(name)
+        totals = self._totals.get(name) or self._timeline.new(name)
         self.stack[-1][0].own -= seconds
         totals.own += seconds
         totals.seconds += seconds
         totals.count(seconds)
 
     def is_open(self, name: str) -> bool:
-        return (totals := self.totals.get(name)) is not None and totals.depth > 0
+        totals = self._totals.get(name)
+        return bool(totals and totals.depth and any(x[0] is totals for x in self.stack))
 
     def rest_until(self, now: float) -> float:
         """The time in no span."""
         return self.rest.own + (now - self.mark if len(self.stack) == 1 else 0.0)
 
-    def _pop(self, name: str, now: float) -> Frame | None:
-        stack = self.stack
-        totals = self.totals.get(name) or self.totals.get(OTHER_NAMES)
-        if totals is None or not totals.depth:
-            return None
-        stack[-1][0].own += now - self.mark
-        self.mark = now
-        totals.depth -= 1
-        if stack[-1][0] is totals:
-            return stack.pop()
-        places = [n for n, frame in enumerate(stack) if frame[0] is totals]
-        return stack.pop(places[-1]) if places else None
+    def inside_until(self, now: float) -> float:
+        return self._inside + (now - self._entered if len(self.stack) > 1 else 0.0)
 
-    def _new(self, name: str) -> Totals:
-        name = name if self._timeline.admits(name) else OTHER_NAMES
-        return self.totals.setdefault(name, Totals(name))
+    def _pop(self, name: str, now: float) -> Frame | None:
+        stack, totals = self.stack, self._totals.get(name) or self._totals.get(OTHER_NAMES)
+        innermost, place = stack[-1][0], -1
+        if innermost is not totals:
+            places = (n for n in range(len(stack) - 1, 0, -1) if stack[n][0] is totals)
+            if not (place := next(places, 0)):
+                return None
+        innermost.own += now - self.mark
+        self.mark = now
+        frame = stack.pop(place)
+        frame[0].depth -= 1
+        if len(stack) == 1:
+            self._inside += now - self._entered
+        return frame
 
 
 class Timeline:
-    def __init__(self) -> None:
-        self.device: DeviceTimer | None = None
-        self._own = threading.local()
-        self._lock = threading.RLock()
-        self._tracks: list[Track] = []
-        self._of_ended_threads: dict[str, Totals] = {}
-        self._names: set[str] = set()
+    def __init__(self, after_fold: Callable[[], None]) -> None:
+        self.journal: deque[tuple[Handler, Any, int, float]] = deque(maxlen=_MOST_ENTRIES)
+        self.device = DeviceTimer.for_torch()
+        self.totals: dict[str, Totals] = {}
+        self.tracks: dict[int, Track] = {}  # the first is of the thread that came first
+        self.events: deque[Event] = deque(maxlen=MOST_EVENTS)
         self._first_events: list[Event] = []
-        self._events: deque[Event] = deque(maxlen=MOST_EVENTS // 2)
+        self._after_fold = after_fold
+        self._lock = threading.RLock()
+        self._is_folding = False
+        self._made, self.due = perf_counter(), 0.0
 
-    def track(self) -> Track:
-        """The calling thread's."""
+    def add(self, handler: Handler, argument: Any = None) -> None:
+        self.journal.append((handler, argument, get_ident(), now := perf_counter()))
+        if now > self.due or len(self.journal) > FOLD_AT:
+            self.fold()
+
+    def fold(self) -> None:
+        """Work the journal off, unless that has begun, on another thread or below a signal."""
+        if not self._lock.acquire(blocking=False):
+            return
         try:
-            track: Track = self._own.track
-        except AttributeError:
-            track = self._own.track = Track(self)
-            with self._lock:
-                for ended in [x for x in self._tracks[1:] if _is_spent(x)]:
-                    _add_up(self._of_ended_threads, ended.totals.values())
-                    self._tracks.remove(ended)
-                self._tracks.append(track)
+            if not self._is_folding:
+                self._is_folding = True
+                try:
+                    self._work_off()
+                finally:
+                    self._is_folding = False
+        finally:
+            self._lock.release()
+
+    @contextmanager
+    def settled(self) -> Iterator[None]:
+        with self._lock:
+            self.fold()
+            was_folding, self._is_folding = self._is_folding, True
+            try:
+                yield
+            finally:
+                self._is_folding = was_folding
+
+    def track(self, ident: int = 0, now: float = 0.0) -> Track:
+        """By default the calling thread's."""
+        if (track := self.tracks.get(ident := ident or get_ident())) is None:
+            idle = [x for x in self.tracks.values() if len(x.stack) == 1 and not x.is_kept]
+            for each in idle if len(idle) > _MOST_IDLE_TRACKS else ():
+                del self.tracks[each.ident]
+            track = self.tracks[ident] = Track(self, ident, now or perf_counter())
+            track.is_kept = len(self.tracks) == 1
         return track
 
-    def tracks(self) -> list[Track]:
-        """The first is of the thread that came first."""
-        return self._tracks.copy()
+    def new(self, name: str) -> Totals:
+        name = name if len(self.totals) < MOST_NAMES else OTHER_NAMES
+        return self.totals.setdefault(name, Totals(name))
 
-    def admits(self, name: str) -> bool:
-        self.device = self.device or DeviceTimer.for_torch()
-        if len(self._names) < MOST_NAMES:
-            self._names.add(name)
-        return name in self._names
-
-    def add_event(self, event: Event) -> None:
-        if len(self._first_events) < MOST_EVENTS // 2:
-            self._first_events.append(event)
-        else:
-            self._events.append(event)
-
-    def events(self) -> list[Event]:
-        return [*self._first_events, *self._events.copy()]
+    def kept_events(self) -> list[Event]:
+        with self.settled():
+            return [*self._first_events, *list(self.events)[-MOST_EVENTS // 2 :]]
 
     def rows(self, now: float) -> list[dict[str, Any]]:
-        """The totals over all threads. Spans that are still open count up to now."""
-        merged: dict[str, Totals] = {}
-        with self._lock:
-            _add_up(merged, self._of_ended_threads.values())
-            for track in self._tracks:
-                frames, mark = track.stack[1:], track.mark
-                _add_up(merged, track.totals.copy().values())
-                for totals, started, *_ in {frame[0]: frame for frame in frames[::-1]}.values():
-                    merged[totals.name].seconds += now - started
-                if frames:
-                    merged[frames[-1][0].name].own += now - mark
-        rows = [totals.row() for totals in merged.values() if totals.calls or totals.seconds]
-        means = self.device.means() if self.device else {}
-        for row in rows:
-            if row["name"] in means:
-                row["device_seconds"] = means[row["name"]] * row["calls"]
-        return rows
+        """Spans that are still open count up to now."""
+        rows = {name: totals.row() for name, totals in self.totals.items()}
+        for track in self.tracks.values():
+            frames = track.stack[1:]
+            for totals, started, *_ in {frame[0]: frame for frame in frames[::-1]}.values():
+                rows[totals.name]["seconds"] += now - started
+            if frames:
+                rows[frames[-1][0].name]["own_seconds"] += now - track.mark
+        for name, mean in self.device.means().items() if self.device else ():
+            if name in rows:
+                rows[name]["device_seconds"] = mean * rows[name]["calls"]
+        return [row for row in rows.values() if row["calls"] or row["seconds"]]
 
-
-def _is_spent(track: Track) -> bool:
-    return len(track.stack) == 1 and not track.thread.is_alive()
-
-
-def _add_up(sums: dict[str, Totals], parts: Iterable[Totals]) -> None:
-    for part in parts:
-        sums.setdefault(part.name, Totals(part.name)).include(part)
+    @faults.guarded
+    def _work_off(self) -> None:
+        now, tracks, take = perf_counter(), self.tracks, self.journal.popleft
+        self.due = now + min((now - self._made) / 20, _LONGEST_PAUSE)
+        for _ in range(len(self.journal)):
+            handler, argument, ident, time = take()
+            try:
+                handler(tracks.get(ident) or self.track(ident, time), argument, time)
+            except faults.OURS as error:
+                faults.note("an entry of the journal", error)
+        while self.events and len(self._first_events) < MOST_EVENTS // 2:
+            self._first_events.append(self.events.popleft())
+        self.device = self.device or DeviceTimer.for_torch()
+        self._after_fold()

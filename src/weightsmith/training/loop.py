@@ -18,6 +18,7 @@ from weightsmith.data.splits import Phase
 from weightsmith.errors import InputError, NonFiniteError, suggestion
 from weightsmith.evaluation.observing import Observer
 from weightsmith.models.devices import seeder
+from weightsmith.profiling.passes import Pass
 from weightsmith.profiling.spans import span
 from weightsmith.training import bad_samples
 from weightsmith.training.checkpoints.keeper import Keeper
@@ -124,7 +125,7 @@ class Loop:
         self, phase: Phase, epoch: int, start: int
     ) -> Generator[tuple[float, Fetched], None, None]:
         """Each step's data, with the time at which the wait for it began."""
-        timing = self._recorder.loader(str(phase), trains=phase is Phase.TRAIN).begin()
+        timing = Pass(self._recorder.loader(str(phase), trains=phase is Phase.TRAIN))
         steps = self.loaders[phase].epoch(epoch, start, timing)
         try:
             while True:

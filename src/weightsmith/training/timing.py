@@ -47,7 +47,7 @@ def _write(run: Run, ending: str | None) -> None:
     try:
         facts = {"name": run.profiler.title or run.folder.absolute().name, "ending": ending}
         run.profile = run.profiler.result().model_copy(update=facts)
-        events = {0: run.profiler._recorder.timeline.events()}
+        events = {0: run.profiler._recorder.timeline.kept_events()}
         profile_files.write_folder(run.profile, run.folder, events)
     except Exception as error:  # noqa: BLE001 - the training is sound, and must count
         cause = str(error) if isinstance(error, WeightsmithError) else repr(error)

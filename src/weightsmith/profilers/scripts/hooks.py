@@ -7,15 +7,19 @@ import functools
 import json
 import os
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from types import ModuleType
 from typing import Any
 
 from weightsmith.profilers.scripts.imports import around_imports
+from weightsmith.profilers.scripts.loops import BACKWARD, OPTIMIZER
 from weightsmith.profilers.scripts.watching import VARIABLE, Watch
 from weightsmith.profiling.faults import guarded, leave_out_frame
+from weightsmith.profiling.recorder import after_each_step
+from weightsmith.profiling.timeline import Track
 
 _PASS = "_weightsmith_pass"  # an attribute of a loader's iterator
 _COMMUNICATION = "communication"
@@ -99,12 +103,8 @@ def _after_fork() -> None:
 @contextmanager
 def _importing(module: ModuleType) -> Iterator[None]:
     is_torch = module.__name__ == "torch"
-    is_timed = is_torch and _watch.begin("import torch", None)
-    try:
+    with _watch.recorder.span("import torch") if is_torch else nullcontext():
         yield
-    finally:
-        if is_timed:
-            _watch.end("import torch")
     if is_torch:
         _hook_torch(module)
     _hook_causes(module)
@@ -125,7 +125,8 @@ def _hook_causes(module: ModuleType) -> None:
 def _timed(function: Callable[..., Any], cause: str) -> Callable[..., Any]:
     @functools.wraps(function)
     def call(*arguments: Any, **keywords: Any) -> Any:
-        is_timed = not _is_compiling() and _watch.begin(cause, cause)
+        if is_timed := not _is_compiling():
+            _watch.add(_watch.loops.begin, cause)
         try:
             return function(*arguments, **keywords)
         except BaseException as error:
@@ -133,7 +134,7 @@ def _timed(function: Callable[..., Any], cause: str) -> Callable[..., Any]:
             raise
         finally:
             if is_timed:
-                _watch.end(cause)
+                _watch.add(_watch.loops.end, cause)
 
     return call
 
@@ -159,7 +160,8 @@ def _hook_loaders(torch: Any) -> None:
     @functools.wraps(make)
     def iterate(loader: Any) -> Any:
         try:
-            if not (begun := _watch.begin_pass(loader, torch.is_grad_enabled())):
+            _watch.wake()
+            if not (begun := _watch.loops.begin_pass(loader, torch.is_grad_enabled())):
                 return make(loader)
             iterator = begun[0].iterate(loader, begun[1], functools.partial(make, loader))
         except BaseException as error:
@@ -185,9 +187,16 @@ def _hook_backward(torch: Any) -> None:
 
     @functools.wraps(backward)
     def timed_backward(*arguments: Any, **keywords: Any) -> Any:
-        hook, is_timed = None, not _is_compiling() and _watch.before_backward()
-        if is_timed and arguments and _watch.recorder.ranks > 1:
-            hook = _time_the_reduction(torch, arguments[0])
+        hook = None
+        if is_timed := not _is_compiling():
+            if not _watch.backward_passes & 63 or _watch.backward_passes < 8:
+                _watch.wake()
+                _watch.samples.note_loop()
+            _watch.backward_passes += 1
+            if arguments and _watch.recorder.ranks > 1:
+                hook = _time_the_reduction(torch, arguments[0])
+            _begin_on_device(BACKWARD)
+            _watch.add(_watch.loops.backward_began)
         try:
             return backward(*arguments, **keywords)
         except BaseException as error:
@@ -196,9 +205,10 @@ def _hook_backward(torch: Any) -> None:
         finally:
             if hook:
                 hook.remove()
-                _watch.end(_COMMUNICATION)
+                _watch.add(Track.close, _COMMUNICATION)
             if is_timed:
-                _watch.after_backward()
+                _watch.add(_watch.loops.backward_ended)
+                _end_on_device(BACKWARD)
 
     torch.autograd.backward = timed_backward
 
@@ -206,10 +216,13 @@ def _hook_backward(torch: Any) -> None:
 @guarded
 def _time_the_reduction(torch: Any, loss: Any) -> Any:
     """DDP waits for the gradients in a callback at the end of the pass. Ours comes before it."""
-    track = _watch.recorder.timeline.track()
+    thread, journal = threading.get_ident(), _watch.recorder.timeline.journal
+
+    def begin() -> None:  # it may run on the engine's own thread
+        handler = functools.partial(Track.open, cause=_COMMUNICATION)
+        journal.append((handler, _COMMUNICATION, thread, time.perf_counter()))
 
     def queue(_: Any) -> None:
-        begin = functools.partial(track.open, _COMMUNICATION, _COMMUNICATION)
         torch.autograd.Variable._execution_engine.queue_callback(begin)
 
     return loss.register_hook(queue) if getattr(loss, "requires_grad", False) else None
@@ -218,20 +231,27 @@ def _time_the_reduction(torch: Any, loss: Any) -> Any:
 def _hook_optimizers(module: Any) -> None:
     def outside(closure: Callable[[], Any]) -> Callable[[], Any]:
         def call() -> Any:
-            _watch.in_closure(True)
+            # It runs the forward and backward passes, which are not the optimizer's work.
+            _watch.add(Track.discard, OPTIMIZER)
             try:
                 return closure()
             except BaseException as error:
                 leave_out_frame(error)
                 raise
             finally:
-                _watch.in_closure(False)
+                _watch.add(Track.open, OPTIMIZER)
 
         return call
 
     def before(optimizer: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        if _is_compiling() or not _watch.before_optimizer(optimizer):
+        if _is_compiling():
             return None
+        if _watch.optimizer_depth and _steps_on_stack() > 1:  # and not ended by an exception
+            _watch.optimizer_depth += 1
+            return None
+        _watch.optimizer_depth = 1
+        _begin_on_device(OPTIMIZER)
+        _watch.add(_watch.loops.optimizer_began, id(optimizer))
         if callable(keywords.get("closure")):
             return arguments, keywords | {"closure": outside(keywords["closure"])}
         if len(arguments) == 2 and callable(arguments[1]):
@@ -240,10 +260,33 @@ def _hook_optimizers(module: Any) -> None:
 
     def after(optimizer: Any, *_: Any) -> None:
         if not _is_compiling():
-            _watch.after_optimizer(optimizer)
+            _watch.optimizer_depth -= 1
+            if not _watch.optimizer_depth:
+                _watch.add(_watch.loops.optimizer_ended, id(optimizer))
+                if _watch.recorder.timeline.device or after_each_step:
+                    _end_on_device(OPTIMIZER)
+                    _watch.recorder.pass_step_on()
 
     module.register_optimizer_step_pre_hook(before)
     module.register_optimizer_step_post_hook(after)
+
+
+def _steps_on_stack() -> int:
+    count, frame = 0, sys._getframe().f_back
+    while frame:
+        is_torchs = frame.f_globals.get("__name__") == "torch.optim.optimizer"
+        count, frame = count + (is_torchs and frame.f_code.co_name == "wrapper"), frame.f_back
+    return count
+
+
+def _begin_on_device(name: str) -> None:
+    if device := _watch.recorder.timeline.device:
+        device.begin(name)
+
+
+def _end_on_device(name: str) -> None:
+    if device := _watch.recorder.timeline.device:
+        device.end(name)
 
 
 def _hook_modes(modules: Any) -> None:
@@ -251,8 +294,8 @@ def _hook_modes(modules: Any) -> None:
 
     @functools.wraps(train)
     def set_mode(module: Any, mode: bool = True) -> Any:
-        if not _is_compiling():
-            _watch.mode_set(module, mode)
+        if not _is_compiling() and getattr(module, "training", None) is not mode:
+            _watch.add(_watch.loops.mode_changed, (id(module), mode))
         return train(module, mode)
 
     modules.train = set_mode

@@ -75,24 +75,29 @@ class StackSamples:
             self._loop.add(frame.f_code)
             frame = frame.f_back
 
-    def take(self, track: Track, due: float, step: int) -> None:
-        """Sample a thread for the time `due`. Python code on it may have held us up since."""
-        late, ident = time.perf_counter() - due, track.thread.ident or 0
-        frame = sys._current_frames().get(ident) if len(track.stack) == 1 else None
-        if step != self._step:
-            self._counts += self._pending
-            self._pending, self._step = Counter(), step
-        if frame is None or track.mark > due:
-            if any(each[1] > due for each in track.stack[1:2]):
-                self._pending[PYTHON] += 1
-            return
+    def take(self, thread: int, due: float) -> str | None:
+        """What a thread is doing. Python code on it may have held us up since the time `due`."""
+        late = time.perf_counter() - due
+        if (frame := sys._current_frames().get(thread)) is None:
+            return None
         kind, place = self._kind(frame), (frame.f_code, frame.f_lasti)
         del frame  # its locals must not live longer for our sake
         if kind in CAUSES and _PROMPT < late < sys.getswitchinterval():
             # It let us in by a call that releases the GIL. Only one that lasts is to blame.
             time.sleep(0.0005)
-            again = sys._current_frames().get(ident)
+            again = sys._current_frames().get(thread)
             kind = kind if again and (again.f_code, again.f_lasti) == place else PYTHON
+        return kind
+
+    def count(self, track: Track, kind: str, due: float, step: int) -> None:
+        """A sample counts only if no span was open when it was due."""
+        if step != self._step:
+            self._counts += self._pending
+            self._pending, self._step = Counter(), step
+        if len(track.stack) > 1 or track.mark > due:
+            if any(each[1] > due for each in track.stack[1:2]):
+                self._pending[PYTHON] += 1
+            return
         if kind not in self._counts and len(self._counts) + len(self._pending) >= _MOST_LINES:
             kind = PYTHON
         self._pending[kind] += 1
