@@ -2,13 +2,14 @@
 
     python benchmarks/profiler_cost.py
 
-A whole step varies by far more than that cost, so the model's own time is measured in each step and
-taken away. What is left, which is fetching a batch of 32 samples with two transforms and the loop's
-own work, is compared with and without the profiler, in turns, on caches that the model has used.
+A whole step varies by far more than that cost. So each step times its own forward pass, backward
+pass and update, and takes that away. What is left, which is fetching 32 samples with two transforms
+and the loop's own work, is compared in turns between a process with the profiler and one without.
+The time of any other thread counts too. Under `weightsmith profile`, the hooks lie within the
+backward pass and the update, so there those two are of one number, and are left in.
 """
 
 import contextlib
-import json
 import statistics
 import subprocess
 import sys
@@ -19,7 +20,7 @@ import torch
 
 import weightsmith as ws
 
-STEPS, TURNS = 25, 40
+STEPS, TURNS = 100, 12
 clock = time.perf_counter
 
 
@@ -36,111 +37,91 @@ class Samples(torch.utils.data.Dataset):
         return index
 
 
-def model_of(seconds):
-    """Matrix products for a third of that time. It returns how long they took."""
-    x = torch.randn(256, 256)
+def parts_of_a_step():
+    layers = [x for _ in range(4) for x in (torch.nn.Linear(256, 256), torch.nn.ReLU())]
+    model, x, held = torch.nn.Sequential(*layers), torch.randn(256, 256), {}
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6)
 
-    def run():
-        started = clock()
-        while clock() - started < seconds / 3:
-            x @ x
-        return clock() - started
+    def forward():
+        held["loss"] = model(x).sum()
 
-    return run
+    def forward_only():
+        with torch.no_grad():
+            model(x), model(x), model(x)
 
-
-def pass_over(loader, body):
-    """What each step takes beside the model."""
-    rests, last = [], clock()
-    for _ in loader:
-        own = body()
-        rests.append((now := clock()) - last - own)
-        last = now
-    return rests[1:]
+    return (forward, lambda: held["loss"].backward(), optimizer.step), forward_only
 
 
-def difference(plain, profiled):
-    """The median, over the turns, of the difference between their means."""
-    means = [[statistics.fmean(x()) for x in (plain, profiled)] for _ in range(TURNS)]
-    return 1e6 * statistics.median(b - a for a, b in means)
+def timed(function):
+    started = clock()
+    function()
+    return clock() - started
 
 
-def span_cost():
-    def each(span):
-        started = clock()
-        for _ in range(20_000):
-            with span:
-                pass
-        return [(clock() - started) / 20_000]
-
-    span = ws.Profiler().span("work")
-    return difference(lambda: each(contextlib.nullcontext()), lambda: each(span))
-
-
-def loop_cost():
-    """As in our trainer: a timed loader, three spans and a step."""
-    model, profiler = model_of(0.01), ws.Profiler()
-    loader = torch.utils.data.DataLoader(Samples(), 32)
-    spans = [profiler.span(name) for name in ("forward", "backward", "optimizer")]
-
-    def profiled():
-        own = 0
-        for span in spans:
-            with span:
-                own += model()
-        profiler.step()
-        return own
-
-    with profiler:
-        timed = profiler.loader(loader)
-        return difference(
-            lambda: pass_over(loader, lambda: model() + model() + model()),
-            lambda: pass_over(timed, profiled),
-        )
+def serve(mode):
+    """Take a pass whenever told to, and print what a step took beside its parts, and in all."""
+    parts, forward_only = parts_of_a_step()
+    loader, profiler = torch.utils.data.DataLoader(Samples(), 32), ws.Profiler()
+    spans = [contextlib.nullcontext()] * 3
+    if mode == "spans":
+        profiler.start()
+        loader = profiler.loader(loader)
+        spans = [profiler.span(name) for name in ("forward", "backward", "optimizer")]
+    weight = torch.zeros(1, requires_grad=True)
+    small = torch.optim.SGD([weight])
+    for _ in sys.stdin:
+        others, own, started = time.process_time() - time.thread_time(), 0, clock()
+        for _ in loader:
+            if mode == "script":
+                own += timed(forward_only)
+                weight.backward()
+                small.step()
+                continue
+            for span, part in zip(spans, parts, strict=True):
+                with span:
+                    own += timed(part)
+            if mode == "spans":
+                profiler.step()
+        whole, others = clock() - started, time.process_time() - time.thread_time() - others
+        print((whole - own + others) / STEPS, whole / STEPS, flush=True)
 
 
-def script(orders):
-    """A training script that takes a pass whenever it is told to."""
-    model, weight = model_of(0.03), torch.zeros(1, requires_grad=True)
-    optimizer, loader = torch.optim.SGD([weight]), torch.utils.data.DataLoader(Samples(), 32)
-
-    def step():
-        own = model()
-        weight.backward()
-        optimizer.step()
-        return own
-
-    for _ in orders:
-        others = time.process_time() - time.thread_time()
-        rests = pass_over(loader, step)
-        # The thread that samples and saves holds the interpreter's lock, so its time counts too.
-        others = (time.process_time() - time.thread_time() - others) / STEPS
-        print(json.dumps([rest + others for rest in rests]), flush=True)
-
-
-def script_cost(warm_up):
+def compare(title, *commands):
     def turn(process):
         process.stdin.write("\n")
         process.stdin.flush()
-        return json.loads(process.stdout.readline())
+        return [float(x) for x in process.stdout.readline().split()]
 
-    with tempfile.TemporaryDirectory() as out, contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack:
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        plain, profiled = (
-            stack.enter_context(subprocess.Popen([sys.executable, *x, __file__, "-"], **pipes))
-            for x in ([], ["-m", "weightsmith", "profile", "-q", "--out", out])
-        )
-        turn(plain), turn(profiled)
-        time.sleep(warm_up)
-        return difference(lambda: turn(plain), lambda: turn(profiled))
+        both = [
+            stack.enter_context(subprocess.Popen([sys.executable, *x], **pipes)) for x in commands
+        ]
+        for when in "in its first 30 s", "after that":
+            turns = [[turn(process) for process in both] for _ in range(TURNS)]
+            cost = statistics.median(profiled[0] - plain[0] for plain, profiled in turns)
+            step = statistics.median(plain[1] for plain, _ in turns)
+            print(f"{title}, {when}: {1e6 * cost:.0f} us of {1000 * step:.1f} ms", flush=True)
+
+
+def span_cost():
+    def loop():
+        for _ in range(20_000):
+            with span:
+                pass
+
+    span = ws.Profiler().span("work")
+    return statistics.median(timed(loop) for _ in range(15)) / 20_000
 
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    if sys.argv[1:] == ["-"]:
-        script(sys.stdin)
+    if sys.argv[1:]:
+        serve(sys.argv[1])
     else:
-        print(f"A span: {span_cost():.1f} us")
-        print(f"A step, with a loader and three spans: {loop_cost():.0f} us", flush=True)
-        print(f"A step under `weightsmith profile`, in the first 20 s: {script_cost(0):.0f} us")
-        print(f"The same after 30 s: {script_cost(30):.0f} us")
+        print(f"A span, in a tight loop: {1e6 * span_cost():.1f} us", flush=True)
+        compare("A step with a loader and three spans", [__file__, "plain"], [__file__, "spans"])
+        with tempfile.TemporaryDirectory() as out:
+            command = ["-m", "weightsmith", "profile", "-q", "--out", out]
+            script = [__file__, "script"]
+            compare("A step under `weightsmith profile`", script, command + script)

@@ -5,6 +5,7 @@ from hypothesis import settings
 
 import families
 import tiny
+from weightsmith.profiling import faults
 from weightsmith.registries import REGISTRIES
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -19,6 +20,15 @@ def _own_registries(monkeypatch):
     """What a test registers is gone after it."""
     for registry in REGISTRIES.values():
         monkeypatch.setattr(registry, "_entries", dict(registry._entries))
+
+
+@pytest.fixture(autouse=True)
+def _no_hidden_fault():
+    """The profiler only notes its own faults, so no other check would fail."""
+    yield
+    found = faults.found()
+    faults.forget()
+    assert found == []
 
 
 @pytest.fixture(scope="session")

@@ -4,8 +4,12 @@ from contextlib import ExitStack
 from unittest import mock
 
 import weightsmith as ws
+from weightsmith.profilers import dataloaders
 from weightsmith.profilers import profiler as profiler_module
 from weightsmith.profiling import fetches, machine, passes, recorder, spans, steps, timeline
+
+_USERS_OF_CLOCKS = dataloaders, fetches, machine, passes, recorder, spans, steps, timeline
+_USERS_OF_CLOCKS += (profiler_module,)
 
 
 class Clock:
@@ -27,7 +31,7 @@ class Clock:
         fakes = {"perf_counter": wall, "thread_time": cpu, "process_time": cpu}
         fakes |= {"usage": lambda: (wall(), cpu(), 0), "usable_cores": lambda: self.cores}
         self._patches = ExitStack()
-        for module in fetches, machine, passes, profiler_module, recorder, spans, steps, timeline:
+        for module in _USERS_OF_CLOCKS:
             for name in fakes.keys() & vars(module).keys():
                 self._patches.enter_context(mock.patch.object(module, name, fakes[name]))
         return self

@@ -237,3 +237,26 @@ def test_a_fault_in_the_profiler_is_only_noted(monkeypatch):
     assert len(list(profiler.loader(DataLoader(runs.points(), 4)))) == 6
     assert "met a fault" in profiler.result().verdict()
     ws.Profiler()  # which forgets it
+
+
+def test_without_steps_the_end_of_the_last_pass_belongs_to_the_loop():
+    def batches():
+        for _ in range(4):
+            clock.sleep(1)
+            yield
+        clock.sleep(6)
+
+    with Clock() as clock, ws.Profiler() as profiler:
+        for _ in profiler.loader(batches()):
+            clock.tick(0.5)
+        profile = profiler.result()
+    assert profile.causes == {"data": 10 / 4, "compute": 1.5 / 4}
+
+
+def test_the_start_of_workers_is_one_call_with_its_whole_length():
+    loader = DataLoader(range(4), num_workers=1, worker_init_fn=lambda _: time.sleep(0.2))
+    list((profiler := ws.Profiler()).loader(loader))
+    row = rows(profiler)["train start-up"]
+    assert row.calls == 1
+    assert row.p50 == pytest.approx(row.seconds) == row.mean
+    assert row.seconds > 0.2

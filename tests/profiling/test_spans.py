@@ -222,9 +222,10 @@ def test_memory_stops_growing(monkeypatch):
                 profiler.step()
             profiler._recorder.timeline.fold()
             sizes.append(tracemalloc.get_traced_memory()[0])
-    tracemalloc.stop()
+        tracemalloc.stop()
+        found = rows(profiler)
     assert sizes[1] - sizes[0] < 30_000  # under 15 bytes a step, and a float takes 24
-    assert sum(row.calls for name, row in rows(profiler).items() if "name" in name) >= 4000
+    assert sum(row.calls for name, row in found.items() if "name" in name) >= 4000
 
 
 class Event:

@@ -59,9 +59,7 @@ def run(options: argparse.Namespace) -> NoReturn:
 
 def _end_as(status: int) -> NoReturn:
     if status < 0:
-        resource.setrlimit(
-            resource.RLIMIT_CORE, (0, 0)
-        )  # a core dump would be of the wrong process
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a dump would be of the wrong process
         with suppress(OSError):  # SIGKILL has no handler
             signal.signal(-status, signal.SIG_DFL)
         os.kill(os.getpid(), -status)

@@ -56,13 +56,20 @@ class Fetcher:
             return Fetched((), 0, job.is_last, problem=str(error))
 
     def fetch(self, job: Job) -> Fetched:
-        self.timer.begin(self.dataset, self.prepare)
+        timer, started = self.timer, time.perf_counter()
+        if is_careful := started >= timer.careful_at:
+            timer.begin(self.dataset, self.prepare)
         try:
             batches, samples, bad = self._batches(job)
         except BaseException:
-            self.timer.abandon()
+            timer.abandon()
             raise
-        return Fetched(batches, samples, job.is_last, bad, cost=self.timer.end(batches))
+        cost = (
+            timer.end(batches)
+            if is_careful
+            else timer.plain(started, time.perf_counter() - started)
+        )
+        return Fetched(batches, samples, job.is_last, bad, None, cost)
 
     def _batches(self, job: Job) -> tuple[list[Any], int, list[tuple[str, str]]]:
         seed_host(job.key)

@@ -19,6 +19,7 @@ from weightsmith.data.workers import Workers
 from weightsmith.errors import InputError
 from weightsmith.profilers.dataloaders import start_method
 from weightsmith.profiling import choosing
+from weightsmith.profiling.fetches import FetchTimer
 from weightsmith.profiling.loaders import LoaderLog
 from weightsmith.profiling.machine import usable_cores
 from weightsmith.profiling.passes import Pass
@@ -113,7 +114,7 @@ class Loader:
 
     def _use(self, count: int) -> None:
         self.close()
-        self._count = count
+        self._count, self._fetcher.timer = count, FetchTimer()
         self._workers = Workers(self._fetcher, self._settings, count, self._pin) if count else None
 
     def _fetched(self, jobs: Iterator[Job], launched: Callable[[], None]) -> Iterator[Fetched]:
@@ -142,6 +143,7 @@ class Loader:
     def _describe(self, log: LoaderLog) -> None:
         own = self._settings
         settings = {key: getattr(own, key) for key in ("prefetch_factor", "persistent_workers")}
+        log.timer = self._fetcher.timer
         log.describe = functools.partial(sample_id, self._dataset)
         log.configure(
             settings=settings | {"num_workers": self._count},

@@ -36,6 +36,12 @@ class _Jobs:
             self.failure = error
 
 
+class _DataLoader(torch.utils.data.DataLoader[Any]):  # type: ignore[misc]
+    def check_worker_number_rationality(self) -> None:
+        """torch warns of more workers than cores, which suits those that wait on a disk. The
+        profile says when they do crowd the cores."""
+
+
 class Workers:
     def __init__(self, fetcher: Fetcher, settings: LoaderSettings, count: int, pin: bool) -> None:
         self._jobs = _Jobs()
@@ -43,7 +49,7 @@ class Workers:
         self._iterator: Any = None
         self._processes: set[Any] = set()
         set_up = settings.worker_init.build() if settings.worker_init else None
-        self._loader = torch.utils.data.DataLoader(
+        self._loader = _DataLoader(
             fetcher,
             batch_size=None,
             sampler=self._jobs,

@@ -133,15 +133,15 @@ def _time_fetches(fetcher: Any, timer: FetchTimer, report: Callable[[Cost], None
     own, weak = vars(fetcher).get("fetch"), weakref.ref(fetcher)
     fetch = type(fetcher).fetch
     is_indexed = fetcher.auto_collation and not hasattr(fetcher, "dataset_iter")
-    reader = _Reader.of(fetcher.dataset, timer) if is_indexed else None
+    dataset, collate = fetcher.dataset, fetcher.collate_fn
+    if is_indexed:
+        fetcher.dataset = _Reader.of(dataset, timer) or dataset
 
     def timed_fetch(indices: Any) -> Any:
         inner: Any = weak()
-        dataset, collate = inner.dataset, inner.collate_fn
-        timer.begin(dataset)
-        inner.dataset = reader or dataset
-        if timer.is_detailed:
-            inner.collate_fn = timer.timed(COLLATION, collate)
+        if is_careful := (started := perf_counter()) >= timer.careful_at:
+            timer.begin(dataset)
+            inner.collate_fn = timer.timed(COLLATION, collate) if timer.is_detailed else collate
         try:
             batch = own(indices) if own else fetch(inner, indices)
         except BaseException as error:
@@ -149,8 +149,9 @@ def _time_fetches(fetcher: Any, timer: FetchTimer, report: Callable[[Cost], None
             leave_out_frame(error)
             raise
         finally:
-            inner.dataset, inner.collate_fn = dataset, collate
-        if cost := timer.end(batch):
+            inner.collate_fn = collate
+        cost = timer.end(batch) if is_careful else timer.plain(started, perf_counter() - started)
+        if cost:
             report(cost)
         return batch
 

@@ -67,18 +67,19 @@ class _TimedLoader(_Wrapper):
 
 class _Taking:
     def __init__(self, log: Callable[[], LoaderLog], each: Pass | None) -> None:
-        self._log, self._pass, self._batches = log, each, 0
+        self.current, self.batches, self.recorder = each, 0, log().recorder
+        self._log = log
 
-    def next(self, iterator: Iterator[Any]) -> Any:
-        each = self._pass = self._pass or Pass(self._log())
-        if (old := each.log).timeline is not old.recorder.timeline:  # the profiler was reset
-            each.begin(new := self._log())
-            new.describe, new.facts, new.collect = old.describe, old.facts, old.collect
-        batch = each.take(next, iterator)
-        self._batches += 1
-        if self._batches % _INSPECTED_ONE_IN in (1, 2, 3) and not old.facts:
-            each.log.add_contents(contents_of(batch))
-        return batch
+    def begin(self) -> Pass:
+        """At the first batch of an iterator that was given as such, and after a reset."""
+        if self.current is None:
+            self.current = Pass(self._log())
+        else:
+            old = self.current.log
+            self.current.begin(new := self._log())
+            new.describe, new.facts = old.describe, old.facts
+            new.collect, new.timer = old.collect, old.timer
+        return self.current
 
 
 class _TimedIterator(_Wrapper):
@@ -88,7 +89,15 @@ class _TimedIterator(_Wrapper):
         return self
 
     def __next__(self) -> Any:
-        return self._timing.next(self.__wrapped__)
+        each = (taking := self._timing).current
+        if each is None or each.log.timeline is not taking.recorder.timeline:
+            each = taking.begin()
+        batch = each.take(next, self.__wrapped__)
+        if not each.log.facts:  # a `DataLoader`'s batches are looked into where they are made
+            taking.batches += 1
+            if taking.batches % _INSPECTED_ONE_IN in (1, 2, 3):
+                each.log.add_contents(contents_of(batch))
+        return batch
 
 
 def _like(base: type, inner: Any, timing: object) -> Any:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import heapq
 import operator
 import os
+from collections import deque
 from collections.abc import Callable, Sequence
 from time import perf_counter, process_time, thread_time
 from typing import Any
@@ -20,6 +21,7 @@ _DETAIL_SHARE = 0.0007  # of the time, in the long run, goes to timing each stag
 _CALL_SECONDS, _DETAIL_SECONDS = 3e-6, 4e-4  # what that costs for each timed call, and each batch
 _COSTLY_SECONDS = 0.02  # beside a batch that takes so long, all clocks are cheap
 _UNUSUAL = 1.3  # times the usual: then a batch's samples are looked at one by one
+_TRIFLE = 3e-4  # seconds
 
 # Of one batch. It holds only plain values, as it goes from process to process.
 Cost = tuple[
@@ -39,33 +41,32 @@ Cost = tuple[
 class FetchTimer:
     """Every batch and sample is timed whole. Stages are timed as often as that is cheap.
 
-    Whoever reads the samples sets `samples` to their indices and the times before and after each.
+    A worker needs a timer that the main process has not used. Whoever reads the samples sets
+    `samples` to their indices and the times before and after each.
     """
 
     def __init__(self, in_worker: bool = False) -> None:
         self._home = 0 if in_worker else os.getpid()
         self._process = 0
-        self._careful_at = self._usual = 0.0
-        self._is_careful = self.is_detailed = False
+        self.careful_at = self._alert_until = self.unusual = self.cpu_share = 0.0
+        self._sums = [0.0, 0.0]  # the wall and CPU time of the batches that were timed with care
+        self.plain_seconds: deque[float] = deque(maxlen=100_000)  # until a log takes them
+        self.is_detailed = False
         self.samples: tuple[Sequence[Any], list[float]] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(FetchTimer()) | {"_home": self._home}
 
-    def begin(self, *owners: Any) -> None:
-        """`owners` are searched for transforms."""
-        self._start = perf_counter(), thread_time(), 0.0
-        self._is_careful = self._start[0] >= self._careful_at or self._process != os.getpid()
-        if self._is_careful:
-            self._begin_with_care(owners)
-
-    def end(self, batch: Any) -> Cost | None:
-        started, cpu, _ = self._start
-        if self._is_careful:
-            return self._end_with_care(batch)
-        cpu, wall = thread_time() - cpu, perf_counter() - started
-        slowest = self._slowest() if wall > self._usual * _UNUSUAL else None
-        return 0, started, wall, cpu, 0.0, 0.0, None, slowest or [], None, None
+    def plain(self, started: float, wall: float) -> Cost | None:
+        """A batch that was begun before `careful_at` has been made. Only an unusual one has a cost
+        of its own."""
+        if wall < self.unusual:
+            self.plain_seconds.append(wall)
+            return None
+        if wall > _COSTLY_SECONDS:  # whether such a batch waits or computes must be known
+            self.careful_at, self._alert_until = 0.0, started + 100 * wall
+        slowest = self._slowest() or []
+        return 0, started, wall, wall * self.cpu_share, 0.0, 0.0, None, slowest, None, None
 
     def timed(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         """The function, as a stage of a batch that `is_detailed`, without the stages within it."""
@@ -91,8 +92,9 @@ class FetchTimer:
             self._transforms.restore()
 
     @guarded
-    def _begin_with_care(self, owners: Sequence[Any]) -> None:
-        now = self._start[0]
+    def begin(self, *owners: Any) -> None:
+        """Time a batch with care. `owners` are searched for transforms."""
+        now = perf_counter()
         if self._process != (process := os.getpid()):
             self._process, self._batches, self._detail_at, self._began = process, 0, 0.0, now
             self._floors = [0.0] * SLOWEST
@@ -107,7 +109,7 @@ class FetchTimer:
         self._start = usage()
 
     @guarded
-    def _end_with_care(self, batch: Any) -> Cost:
+    def end(self, batch: Any) -> Cost:
         was_detailed = self.is_detailed
         self.abandon()
         (now, cpu, queued), start = usage(), self._start
@@ -118,16 +120,18 @@ class FetchTimer:
             stages |= {name: (x[0], x[1]) for name, x in self._stages.items() if x[0]}
             contents = contents_of(batch)
             pause = (_DETAIL_SECONDS + self._calls * _CALL_SECONDS) / _DETAIL_SHARE
-            self._detail_at = now + min(
-                pause, (now - self._began) / 4
-            )  # a short run needs some too
+            age = now - self._began
+            self._detail_at = now + min(pause, age / 4)  # a short run needs some too
         worker, other_cpu = self._process * (self._process != self._home), 0.0
         if worker:
             boot = None if self._batches else (self._process_cpu, start[2])
             before, self._process_cpu = self._process_cpu, process_time()
             other_cpu = max(self._process_cpu - before - cpu, 0)
-        self._careful_at = 0.0 if worker or wall > _COSTLY_SECONDS else self._detail_at
-        self._usual = min(wall, 1.1 * self._usual or wall)
+        is_cheap = not worker and wall < _COSTLY_SECONDS and now > self._alert_until
+        self.careful_at = self._detail_at if is_cheap else 0.0
+        self.unusual = min(_UNUSUAL * wall + _TRIFLE, 1.1 * self.unusual or 1)
+        self._sums = [self._sums[0] + wall, self._sums[1] + cpu]
+        self.cpu_share = min(self._sums[1] / (self._sums[0] or 1), 1)
         slowest = self._slowest() or []
         self._batches += 1
         return worker, start[0], wall, cpu, queued, other_cpu, boot, slowest, stages, contents

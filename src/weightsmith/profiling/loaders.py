@@ -92,7 +92,7 @@ class LoaderLog:
                 self.facts = facts
 
     def begin_pass(self) -> None:
-        if 0 < self.batches <= _PEEK and self.trains is None:
+        if 0 < self.batches <= _PEEK and self.trains is None and not self.end_seconds:
             self._forget()  # a look at a batch, before the training
         if self._first_step is None:
             self._first_step = self.recorder.steps_done
@@ -134,6 +134,17 @@ class LoaderLog:
                     own[:] = own[0] + wall, own[1] + min(cpu, wall)
         if contents:
             self.add_contents(contents)
+
+    def bring_in_costs(self) -> None:
+        """Those that did not come through the journal."""
+        if self.collect:
+            self.collect()
+        if waiting := self.timer.plain_seconds:
+            walls = [waiting.popleft() for _ in range(len(waiting))]
+            self._works.extend(walls)
+            self.sums.costs += len(walls)
+            self.sums.cost_cpu += sum(walls) * self.timer.cpu_share
+            self.sums.cost_idle += sum(walls) * (1 - self.timer.cpu_share)
 
     def add_contents(self, contents: tuple[int, ...] | None) -> None:
         if contents:

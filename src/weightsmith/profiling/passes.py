@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import random
 from collections.abc import Callable
-from time import process_time
+from threading import get_ident
+from time import perf_counter, process_time
 from typing import Any
 
 from weightsmith.profiling.faults import guarded, leave_out_frame
 from weightsmith.profiling.fetches import Cost
 from weightsmith.profiling.loaders import LoaderLog
 from weightsmith.profiling.machine import usage
-from weightsmith.profiling.timeline import Track
+from weightsmith.profiling.timeline import FOLD_AT, Track
 
 Clocks = tuple[float, float, float, float]  # a `Usage`, and the CPU time of all threads
 
-_SECONDS_BETWEEN_READINGS = 0.3  # of the system's clocks, which cost more than all else here
+_SECONDS_BETWEEN_READINGS = 1.0  # of the system's clocks, which cost more than all else here
 _skips = random.Random(0)  # a fixed rhythm could keep in step with the loop's own
 
 
@@ -24,6 +25,7 @@ class Pass:
 
     def __init__(self, log: LoaderLog) -> None:
         self.stops_workers = False  # at its end
+        self._on_asking, self._on_took = self._asking, self._took
         self.begin(log)
 
     def begin(self, log: LoaderLog) -> None:
@@ -31,17 +33,19 @@ class Pass:
         self.log, self._recorder, self._add = log, log.recorder, log.timeline.add
         self.is_over = self.has_ended = False  # the second follows when the journal comes to it
         self._name, self._startup = f"{log.name} data", f"{log.name} start-up"
+        self._timeline, self._append = log.timeline, log.timeline.journal.append
         self._countdown = 0
-        self._delivered = self._launched = self._ready = self._boot_idle = 0.0
+        self._delivered = self._launched = self._ready = self._boot_idle = self._opening = 0.0
         self._clocks: Clocks | None = None
         self._add(self._began)
 
     def take(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Time a call that gives the next batch."""
         if is_timed := not self.is_over:
-            self._countdown -= 1
+            self._countdown = countdown = self._countdown - 1
             # The clocks are read round a wait, and again at the end of the gap after it.
-            self._add(self._asking, self._read_clocks() if self._countdown < 1 else None)
+            clocks = self._read_clocks() if countdown < 1 else None
+            self._append((self._on_asking, clocks, get_ident(), perf_counter()))
         try:
             batch = function(*arguments)
         except BaseException as error:
@@ -51,8 +55,11 @@ class Pass:
             leave_out_frame(error)
             raise
         if is_timed:
-            self._add(self._took, None if self._countdown else _clocks())
-            if self.log.timeline.device and self.log.trains:
+            clocks, timeline = None if self._countdown else _clocks(), self._timeline
+            self._append((self._on_took, clocks, get_ident(), now := perf_counter()))
+            if now > timeline.due or len(timeline.journal) > FOLD_AT:
+                timeline.fold()
+            if timeline.device and self.log.trains:
                 self._recorder.begin_on_device()
         return batch
 
@@ -93,7 +100,7 @@ class Pass:
         if self._countdown < 0:
             sums = self.log.sums
             seconds = sums.wait_seconds + sums.gap_seconds
-            pause = min(seconds / 30, _SECONDS_BETWEEN_READINGS)
+            pause = min(seconds / 24, _SECONDS_BETWEEN_READINGS)
             batches = pause * sums.batches / seconds if seconds else 0
             self._countdown = int(_skips.uniform(0, 2 * batches))
         return _clocks()
@@ -114,7 +121,8 @@ class Pass:
     def _opened(self, track: Track, starts_workers: bool, now: float) -> None:
         if starts_workers:
             self._note_launch(track, None, now)
-        track.close(self._name, now, self._startup)
+            self._opening = now - self._asked
+        track.close(self._name, now, self._startup, None if starts_workers else 0.0)
         self._count_startup(now - self._asked, starts_workers)
 
     def _note_launch(self, track: Track, _: object, now: float) -> None:
@@ -141,11 +149,9 @@ class Pass:
 
     def _await_workers(self, track: Track, now: float) -> float:
         """Until a worker begins its first batch, the wait is start-up. Return that time."""
-        if self.log.collect:
-            self.log.collect()
+        self.log.bring_in_costs()
         ready, self._ready = min(max(self._ready, self._asked, track.mark), now), -1.0
-        is_a_call = self._asked < self._launched  # and not the second part of one
-        track.close(self._name, ready, self._startup, is_a_call)
+        track.close(self._name, ready, self._startup, self._opening)
         track.open(self._name, ready)
         self._count_startup(ready - self._asked, True)
         return ready

@@ -12,7 +12,7 @@ from weightsmith.profiling import faults, machine, spans
 from weightsmith.profiling.loaders import LoaderLog
 from weightsmith.profiling.passes import Pass
 from weightsmith.profiling.spans import Span
-from weightsmith.profiling.steps import StepLog
+from weightsmith.profiling.steps import BatchSteps, StepLog
 from weightsmith.profiling.timeline import OTHER, Timeline, Track
 
 MOST_LOADERS, OTHER_LOADERS = 32, "other loaders"
@@ -36,7 +36,7 @@ class Recorder:
     def __init__(self) -> None:
         self.cadences: dict[str, tuple[str, float]] = {}  # a cause's config key, and its value
         self.sees_merges = True  # a training run's loading and saving need no such detail
-        self._depth = 0
+        self._depth, self._on_step = 0, self.count_step
         if not spans.running:
             faults.forget()
         self.reset()
@@ -50,7 +50,7 @@ class Recorder:
         self.has_batch = False  # since the last step
         self.rank, self.ranks = machine.rank_and_size()
         self._feeders: list[LoaderLog] = []
-        self._by_batch: StepLog | None = None  # the steps of a loop that tells of none
+        self._by_batch: BatchSteps | None = None
         self._fresh: list[Pass] = []  # undecided, and with a batch since the last progress
         self._latest: Pass | None = None
         self._rest: float | None = None  # the time in no span, while it is stopped
@@ -97,7 +97,7 @@ class Recorder:
             return self.loaders[name]
 
     def step(self) -> None:
-        self.timeline.add(self.count_step)
+        self.timeline.add(self._on_step)
         if self._is_on_device or after_each_step:
             self.pass_step_on()
 
@@ -161,11 +161,8 @@ class Recorder:
             elif each not in self._fresh:
                 self._fresh = [*self._fresh[-MOST_LOADERS:], each]
         if self.steps is None:
-            if self._by_batch is None:
-                self._all: list[LoaderLog] = []
-                self._by_batch = StepLog(track, each.started, each.rest_before, self._all)
-            self._all += [] if each.log in self._all else [each.log]
-            self._by_batch.step(now)
+            self._by_batch = self._by_batch or BatchSteps(track, each.started, each.rest_before)
+            self._by_batch.batch(each.log, now)
 
     def suspect_evaluation(self, track: Track, sign: object, now: float) -> None:
         """Open a span that is dropped if the model learns before it ends."""
@@ -219,8 +216,7 @@ class Recorder:
         if threading.current_thread() is threading.main_thread():  # torch counts them by thread
             self._threads = machine.torch_threads()
         for log in self.loaders.values():
-            if log.collect:
-                log.collect()
+            log.bring_in_costs()
         if steps := self.steps or self._by_batch:
             steps.look_at_resources()
 

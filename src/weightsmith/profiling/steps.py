@@ -102,7 +102,7 @@ class StepLog:
             seconds += causes[name] - cause.seconds
             every |= {name: steps} if steps else {}
         causes["data"] = causes.get("data", 0.0) + self._waits()
-        seconds += sum(log.seconds_after(self.count) for log in self._feeders)
+        seconds += self._waits_after_last_step()
         return {
             "steps": self.count,
             "loop_seconds": seconds,
@@ -119,6 +119,9 @@ class StepLog:
 
     def _waits(self) -> float:
         return sum([log.seconds for log in self._feeders])
+
+    def _waits_after_last_step(self) -> float:
+        return sum(log.seconds_after(self.count) for log in self._feeders)
 
     def _add_point(self, now: float) -> None:
         self._points.append((self.count, now, self._waits(), self._longest))
@@ -152,3 +155,20 @@ class StepLog:
             for a, b in pairwise(self._resources)
             if (length := b[0] - a[0]) > 0
         ]
+
+
+class BatchSteps(StepLog):
+    """Of a loop that tells of no steps: each batch, of any loader, is one."""
+
+    def __init__(self, track: Track, started: float, rest: float) -> None:
+        self._logs: list[LoaderLog] = []
+        super().__init__(track, started, rest, self._logs)
+
+    def batch(self, log: LoaderLog, now: float) -> None:
+        if log not in self._logs:
+            self._logs.append(log)
+        self.step(now)
+        self._waited = self._waits()
+
+    def _waits_after_last_step(self) -> float:
+        return max(self._waits() - self._waited, 0)

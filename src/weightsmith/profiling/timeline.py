@@ -24,10 +24,10 @@ OTHER = "other"  # the time in no span
 MOST_NAMES, OTHER_NAMES = 1000, "other names"
 MOST_EVENTS = 20_000  # for the trace: the first half of them, and the latest
 MOST_OPEN = 10_000
-FOLD_AT = 384  # entries. A socket holds the costs of as many batches.
+FOLD_AT = 480  # entries. A batch makes two, and a socket holds the costs of some 270.
 _MOST_ENTRIES = 200_000  # reached only where a fork has left the lock held
 _MOST_IDLE_TRACKS = 64
-_LONGEST_PAUSE = 0.5  # seconds between folds
+_LONGEST_PAUSE = 1.0  # seconds between folds
 
 Event = tuple[str, str, float, float]  # a name, a thread, a start and a length
 Handler = Callable[["Track", Any, float], object]  # gets the thread's track, an argument, the time
@@ -63,9 +63,24 @@ class Track:
             stack.pop(1)[0].depth -= 1
         stack.append((totals, now, cause, totals.own, self.caused))
 
-    def close(self, name: str, now: float, rename: str | None = None, is_call: bool = True) -> bool:
-        """End the latest span of that name, and say whether there was one."""
-        if (frame := self._pop(name, now)) is None:
+    def close(
+        self, name: str, now: float, rename: str | None = None, earlier: float | None = 0.0
+    ) -> bool:
+        """End the latest span of that name, and say whether there was one.
+
+        Where one call comes in two parts, `earlier` is None for the first, and then its length.
+        """
+        stack = self.stack
+        if (innermost := stack[-1][0]).name == name and len(stack) > 1:  # `_pop`'s usual case
+            frame: Frame | None = stack.pop()
+            innermost.own += now - self.mark
+            innermost.depth -= 1
+            self.mark = now
+            if len(stack) == 1:
+                self._inside += now - self._entered
+        else:
+            frame = self._pop(name, now)
+        if frame is None:
             return False
         totals, started, cause, own, caused = frame
         seconds = now - started if now > started else 0.0
@@ -73,10 +88,8 @@ class Track:
             moved, totals.own = totals.own - own, own
             totals = self._totals.get(rename) or self._timeline.new(rename)
             totals.own += moved
-        if is_call:
-            totals.count(seconds)
-        else:  # the second part of one
-            totals.summed += seconds
+        if earlier is not None:
+            totals.count(earlier + seconds)
         if not totals.depth or not self.is_open(totals.name):
             totals.seconds += seconds
         if cause:
@@ -206,7 +219,7 @@ class Timeline:
     @faults.guarded
     def _work_off(self) -> None:
         now, tracks, take = perf_counter(), self.tracks, self.journal.popleft
-        self.due = now + min((now - self._made) / 20, _LONGEST_PAUSE)
+        self.due = now + min((now - self._made) / 10, _LONGEST_PAUSE)
         for _ in range(len(self.journal)):
             handler, argument, ident, time = take()
             try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from math import exp, log
 from typing import Any
 
@@ -19,13 +20,13 @@ class Totals:
         self.seconds = 0.0  # a span within one of its own name adds nothing
         self.summed = 0.0
         self.own = 0.0  # while it was the innermost
-        self.buckets: dict[int, int] = {}
+        self.buckets: defaultdict[int, int] = defaultdict(int)
 
     def count(self, seconds: float) -> None:
         self.calls += 1
         self.summed += seconds
         bucket = int(log(seconds / _SHORTEST + 1) * _BUCKETS_PER_E)
-        self.buckets[bucket] = self.buckets.get(bucket, 0) + 1
+        self.buckets[bucket] += 1
 
     def row(self) -> dict[str, Any]:
         row = {"name": self.name, "calls": self.calls, "seconds": max(self.seconds, 0)}

@@ -21,8 +21,8 @@ from weightsmith.profiling.timeline import CAUSES, OTHER, Track
 
 VARIABLE = "WEIGHTSMITH_PROFILE"  # holds the launcher's plan, as JSON
 BEFORE, AFTER = "before the loop", "after the loop"
-_SOONEST, _LATEST = 0.008, 0.2  # seconds between samples: at first, and in a long loop
-_SAMPLES_WANTED = 300
+_SOONEST, _LATEST = 0.01, 0.25  # seconds between samples: at first, and in a long loop
+_SAMPLES_WANTED = 100
 
 
 class Watch:
@@ -79,9 +79,9 @@ class Watch:
             # The loop changes what is read here, and the next turn will do.
             with suppress(Exception):
                 self._sample((steps.track if steps else self._track).ident, due)
-                # A thousandth of the time goes to each copy, and more only while the run is young.
-                if due - saved > max(min(1000 * saving, age / 4), 0.05) and not self._is_done:
-                    with_events = due - traced > max(min(1000 * tracing, age), 0.5)
+                # A thousandth of the time goes to the copies, and more only while the run is young.
+                if due - saved > max(min(2000 * saving, age / 4), 0.05) and not self._is_done:
+                    with_events = due - traced > max(min(2000 * tracing, age), 0.5)
                     spent = time.thread_time()
                     self._write(with_events)
                     saved, spent = due, time.thread_time() - spent
