@@ -35,7 +35,8 @@ def test_steps_loaders_and_saves_are_found(tmp_path):
     profile = ws.profile(script, tmp_path, out=tmp_path / "out")
     calls = {row.name: row.calls for row in profile.focus.spans}
     assert (profile.exit_status, profile.steps, profile.bottleneck) == (0, 20, "data")
-    assert calls.items() >= dict(backward=20, optimizer=20, checkpoint=4, evaluation=3).items()
+    wanted = {"backward": 20, "optimizer": 20, "checkpoint": 4, "evaluation": 3}
+    assert {name: calls[name] for name in wanted} == wanted
     assert {x.trains: x.batches for x in profile.focus.loaders} == {True: 20, False: 6}
     assert profile.advice[0].change["num_workers"] > 1
     assert "met a fault" not in profile.verdict()
