@@ -1,3 +1,5 @@
+import contextlib
+import io
 import multiprocessing
 import os
 import time
@@ -220,3 +222,23 @@ def test_a_hanging_worker_times_out_and_is_ended(tmp_path):
 def test_refusals(data, loaders, message, tmp_path):
     with pytest.raises(ws.InputError, match=message):
         seen(tmp_path, data, **loaders)
+
+
+def test_workers_do_not_share_the_position_in_a_file_that_was_opened_before(tmp_path):
+    (tmp_path / "bytes").write_bytes(bytes(range(32)))
+
+    class OpensOnFirstUse(torch.utils.data.Dataset):
+        def __len__(self):
+            return 32
+
+        def __getitem__(self, index):
+            if not hasattr(self, "file"):
+                self.file = opened.enter_context(io.FileIO(tmp_path / "bytes"))
+            self.file.seek(index)
+            time.sleep(0.005)
+            assert self.file.read(1)[0] == index
+            return torch.zeros(4), index % 3
+
+    with contextlib.ExitStack() as opened:
+        task = ws.Classification(OpensOnFirstUse())
+        assert runs.train(tmp_path / "out", "loaders.train.num_workers=3", task=task).step == 8

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import fcntl
 import functools
 import multiprocessing
+import os
 import signal
+import stat
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -15,6 +19,7 @@ from weightsmith.data.settings import LoaderSettings
 from weightsmith.errors import WeightsmithError
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_OPEN_FILES = "/proc/self/fd"  # on Linux. Elsewhere, workers are not forked.
 
 
 def leave_signals_to_parent() -> None:
@@ -104,5 +109,21 @@ def _unchanged(fetched: Fetched) -> Fetched:
 
 def _start(set_up: Callable[[int], None] | None, number: int) -> None:
     leave_signals_to_parent()
+    _part_read_positions()
     if set_up:
         set_up(number)
+
+
+def _part_read_positions() -> None:
+    """Forked processes share the position in each open file, and would read each other's samples.
+
+    A data set that opens its file on first use has done so, as a run tries a sample at its start.
+    """
+    for name in os.listdir(_OPEN_FILES) if os.path.isdir(_OPEN_FILES) else ():
+        with suppress(OSError):
+            flags = fcntl.fcntl(number := int(name), fcntl.F_GETFL)
+            if flags & os.O_ACCMODE == os.O_RDONLY and stat.S_ISREG(os.fstat(number).st_mode):
+                own = os.open(f"{_OPEN_FILES}/{name}", flags & ~os.O_NOFOLLOW)
+                os.lseek(own, os.lseek(number, 0, os.SEEK_CUR), os.SEEK_SET)
+                os.dup2(own, number, os.get_inheritable(number))
+                os.close(own)
