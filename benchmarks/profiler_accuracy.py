@@ -197,13 +197,14 @@ def drawn_change(w, rng):
 
 
 def score(kind, cause, w, rng, out):
-    run(w, out)
+    own = run(w, out)
     profile = ws.Profile.load(out)
     predictions = [("advised", each) for each in profile.advice[:1]]
     if cause == "data" or w["num_workers"]:
         predictions.append(("drawn", profile.predict(drawn_change(w, rng))))
     row = {"kind": kind, "cause": cause, "named": profile.bottleneck, "changes": []}
     row |= {"attributed": profile.attributed, "advised": bool(profile.advice)}
+    row["off"] = abs(profile.step_seconds / own - 1)
     where = "ws.train" if w["trainer"] else "script"
     mark = "" if profile.bottleneck == cause else f", NOT {cause}"
     print(f"{kind} ({where}): {1000 * profile.step_seconds:.1f} ms, {profile.bottleneck}{mark}")
@@ -225,6 +226,8 @@ def summarize(rows):
     print(f"\nRight cause named first: {right} of {len(rows)}, {right / len(rows):.1%}")
     print(f"Healthy runs with advice: {sum(row['advised'] for row in healthy)} of {len(healthy)}")
     print(f"Least share of wall time attributed: {min(row['attributed'] for row in rows):.1%}")
+    median, most = np.percentile([row["off"] for row in rows], [50, 100])
+    print(f"Step time against the script's own clock: median {median:.1%}, largest {most:.1%}")
     changes = [change for row in rows for change in row["changes"]]
     groups = {"All": changes} | {
         x.title(): [c for c in changes if c[0] == x] for x in ("advised", "drawn")

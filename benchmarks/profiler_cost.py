@@ -26,7 +26,7 @@ clock = time.perf_counter
 
 class Samples(torch.utils.data.Dataset):
     def __init__(self):
-        self.transforms = [abs, float]
+        self.transforms = [lambda x: x + 1, lambda x: x / 2]
 
     def __len__(self):
         return 32 * STEPS

@@ -1,6 +1,8 @@
 """The wrapper round a loader, and what is measured within real workers."""
 
+import copy
 import gc
+import inspect
 import pickle
 import random
 import time
@@ -260,3 +262,56 @@ def test_the_start_of_workers_is_one_call_with_its_whole_length():
     assert row.calls == 1
     assert row.p50 == pytest.approx(row.seconds) == row.mean
     assert row.seconds > 0.2
+
+
+def shifted(by):
+    def shift(x, /, times=1, *, more=0):
+        if x < 0:
+            raise KeyError(x)
+        return x + by * times + more
+
+    return shift
+
+
+class Scale(torch.nn.Module):
+    def forward(self, x):
+        return 2 * x
+
+
+class Introspects(torch.utils.data.Dataset):
+    def __init__(self, first):
+        self.first, self.transforms = first, [shift := shifted(10), Scale(), Scale()]
+        self.known = shift, Scale
+
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, index):
+        shift, one, two = self.transforms
+        assert (shift, type(one)) == self.known
+        assert list(inspect.signature(shift).parameters) == ["x", "times", "more"]
+        return two(copy.deepcopy(one)(one(copy.deepcopy(shift)(self.first + index))))
+
+
+def test_transforms_stay_themselves_while_they_are_timed():
+    profiler, data = ws.Profiler(), Introspects(0)
+    assert [x.tolist() for x in profiler.loader(DataLoader(data, 2))] == [[80, 88]]
+    names = [stage.name for stage in loader_of(profiler).stages]
+    assert sorted(names) == ["Scale", "Scale (2)", "collation", "reading", "shift"]
+    assert (data.known[0].__code__, vars(data.known[0])) == (shifted(0).__code__, {})
+    with pytest.raises(KeyError) as caught:
+        list(ws.Profiler().loader(DataLoader(Introspects(-1), 2)))
+    assert [entry.name for entry in caught.traceback[-2:]] == ["__getitem__", "shift"]
+
+
+def test_a_wait_within_a_span_of_a_cause_is_counted_once():
+    with Clock() as clock, ws.Profiler() as profiler:
+        batches = profiler.loader(clock.sleep(2) for _ in range(10))
+        for _ in range(10):
+            with ws.span("data"):
+                next(batches)
+                clock.tick(1)
+            with ws.span("logging"), ws.span("compute"):
+                clock.tick(5)
+            profiler.step()
+        assert profiler.result().causes == {"compute": 5, "data": 3}

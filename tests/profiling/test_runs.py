@@ -183,3 +183,11 @@ def test_a_damaged_profile_is_shown_or_refused(stored, tmp_path_factory, place, 
         assert profile.predict({"num_workers": 2, "log.every_steps": 4}).high >= 0
     except ws.InputError as error:
         assert str(error).endswith(".")  # noqa: PT017
+
+
+def test_a_reset_from_a_hook_keeps_timing_the_data(tmp_path):
+    reset = runs.Call(on_step_end=lambda run: run.step == 3 and run.profiler.reset())
+    task, stop = ws.Classification(Slow(48)), {"max_epochs": 1}
+    run = runs.train(tmp_path, "loaders.train.num_workers=0", task=task, stop=stop, hooks=[reset])
+    assert run.profile.focus.loaders[0].batches == run.step - 3
+    assert run.profile.causes["data"] > 0.02  # 4 samples of 8 ms

@@ -1,6 +1,8 @@
 """`weightsmith profile`, on real scripts in real processes."""
 
+import importlib
 import json
+import operator
 import os
 import signal
 import subprocess
@@ -11,6 +13,7 @@ import pytest
 
 import weightsmith as ws
 from profiles import rows
+from weightsmith.profilers.scripts import hooks
 
 PROFILE = [sys.executable, "-m", "weightsmith", "profile", "--out", "out"]
 
@@ -231,3 +234,50 @@ def test_a_hugging_face_trainer_script(tmp_path):
         (True, 24, 0.75),
         (False, 3, 0.75),
     ]
+
+
+UNUSUAL = """
+import pickle, queue, statistics, threading, time, torch
+print(statistics.OWN, pickle.loads(pickle.dumps(torch.save)) is torch.save)
+
+class Search(torch.optim.Optimizer):
+    def step(self, given):
+        return given(scale=2) if type(given) is not torch.nn.Linear else given.in_features
+
+def log_sinkhorn():
+    time.sleep(0.01)
+
+def fetch_ahead():
+    for batch in torch.utils.data.DataLoader(range(20)):
+        time.sleep(0.06)
+        ready.put(batch)
+
+model, ready = torch.nn.Linear(1, 1), queue.Queue()
+optimizer = Search(model.parameters(), {})
+threading.Thread(target=fetch_ahead).start()
+for _ in range(20):
+    x = ready.get().float()
+    model.eval()
+    log_sinkhorn()
+    model.train()
+    model(x).sum().backward()
+    print(optimizer.step(lambda scale: scale), end="")
+print(optimizer.step(model))
+"""
+
+
+def test_an_unusual_script_runs_as_it_is_and_is_not_misread(tmp_path):
+    (tmp_path / "statistics.py").write_text("OWN = 'own'; NormalDist = mean = median = None")
+    done = run(tmp_path, UNUSUAL, before=[sys.executable, "-P", *PROFILE[1:]])
+    assert done.stdout == f"own True\n{'2' * 20}1\n", done.stderr
+    profile = profile_in(tmp_path)
+    assert (profile.bottleneck, profile.advice) == ("data", [])
+    assert "logging" not in profile.causes
+    assert "evaluation" not in profile.focus.cadences
+    assert "that is mostly script.py:21." in done.stderr
+
+
+def test_the_hooks_on_our_own_trainer_name_what_exists():
+    for module, causes in hooks._CAUSED.items():
+        for paths in causes.values() if module.startswith("weightsmith") else ():
+            assert callable(operator.attrgetter(*paths)(importlib.import_module(module)))

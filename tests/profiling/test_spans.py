@@ -2,9 +2,12 @@
 
 import asyncio
 import copy
+import functools
 import io
 import json
+import multiprocessing
 import pickle
+import signal
 import threading
 import time
 import tracemalloc
@@ -307,3 +310,36 @@ def test_a_trace_keeps_within_its_size(monkeypatch):
     starts = [x["ts"] for x in json.loads(text)["traceEvents"] if x["pid"] == 2 and "ts" in x]
     assert len(text) <= 50_000
     assert (starts[0], starts[-1]) == (0, 399_000_000)
+
+
+@pytest.mark.parametrize("wrap", [lambda x: x, functools.partial], ids=["function", "partial"])
+def test_what_a_signals_handler_raises_within_the_profiler_comes_through(wrap):
+    def handler(*arguments):
+        raise ValueError("pre-empted")
+
+    before, profiler = signal.signal(signal.SIGUSR1, wrap(handler)), ws.Profiler()
+    profiler._recorder.timeline.journal.append(
+        (lambda *_: signal.raise_signal(signal.SIGUSR1), None, threading.get_ident(), 0.0)
+    )
+    try:
+        with pytest.raises(ValueError, match="pre-empted"):
+            profiler.result()
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+
+
+def test_a_fork_while_another_thread_counts_leaves_no_lock_held():
+    profiler, holding, forked = ws.Profiler(), threading.Event(), threading.Event()
+
+    def hold():
+        with profiler._recorder.timeline.settled():
+            holding.set()
+            forked.wait()
+
+    threading.Thread(target=hold).start()
+    holding.wait()
+    child = multiprocessing.get_context("fork").Process(target=profiler.start, daemon=True)
+    child.start()
+    forked.set()
+    child.join(30)
+    assert child.exitcode == 0

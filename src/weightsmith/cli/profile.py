@@ -19,9 +19,7 @@ from weightsmith.errors import InputError
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s --out DIR [options] (SCRIPT.py | -m MODULE) [its arguments]"
-    parser.add_argument(
-        "--out", required=True, type=Path, metavar="DIR", help="the folder to write the profile to"
-    )
+    parser.add_argument("--out", type=Path, metavar="DIR", help="the folder for the profile")
     parser.add_argument("--quiet", "-q", action="store_true", help="print no verdict")
     parser.add_argument(
         "-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as `python -m` does"
@@ -44,6 +42,10 @@ def run(options: argparse.Namespace) -> NoReturn:
         command = ["-m", *options.module, *options.script]
     if command in ([], ["-m"]):
         raise InputError("Name the script: weightsmith profile --out DIR SCRIPT.py [its arguments]")
+    if options.out is None:
+        raise InputError(
+            "Put `--out DIR` before the script. What follows that is the script's own."
+        )
     if options.profile_out:
         raise InputError("This command writes all to --out. Leave --profile-out out.")
     out, window = options.out.expanduser(), profiling.window(options)

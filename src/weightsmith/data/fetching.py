@@ -14,7 +14,7 @@ from weightsmith.data.randomness import HeldGenerators, derive, seed_host
 from weightsmith.data.settings import Tolerance
 from weightsmith.data.splits import sample_id
 from weightsmith.errors import InputError
-from weightsmith.profiling.fetches import COLLATION, Cost, FetchTimer
+from weightsmith.profiling.fetches import COLLATION, PREPARING, Cost, FetchTimer
 
 TOLERANCE_ADVICE = ", or let the loader go on past a few with `bad_samples: {budget: 10}`."
 
@@ -64,11 +64,8 @@ class Fetcher:
         except BaseException:
             timer.abandon()
             raise
-        cost = (
-            timer.end(batches)
-            if is_careful
-            else timer.plain(started, time.perf_counter() - started)
-        )
+        seconds = time.perf_counter() - started
+        cost = timer.end(batches) if is_careful else timer.plain(started, seconds)
         return Fetched(batches, samples, job.is_last, bad, None, cost)
 
     def _batches(self, job: Job) -> tuple[list[Any], int, list[tuple[str, str]]]:
@@ -80,7 +77,7 @@ class Fetcher:
         seed, first = torch.default_generator.manual_seed, job.key >> 1
         prepare, collate, timer = self.prepare, self.collate, self.timer
         if timer.is_detailed:
-            prepare = prepare and timer.timed("preparing", prepare)
+            prepare = prepare and timer.timed(PREPARING, prepare)
             collate = timer.timed(COLLATION, collate)
         seeds_each, clock = self.seeds_each_sample, time.perf_counter
         ticks = [clock()]

@@ -121,16 +121,15 @@ class Loader:
         return self._workers.fetch(jobs, launched) if self._workers else map(self._fetch_here, jobs)
 
     def _timed(self, jobs: Iterator[Job], timing: Pass) -> Iterator[Fetched]:
-        log = timing.log
         if self._choices_left == 2:
             self._use(0)
-        elif self._choices_left and choosing.has_evidence(log):
-            self._choose(log)
-        self._describe(log)
+        elif self._choices_left and choosing.has_evidence(timing.log):
+            self._choose(timing.log)
+        self._describe(timing.log)
         for job in jobs if self._choices_left == 2 else ():
             yield self._fetch_here(job)
-            if choosing.has_evidence(log):
-                self._choose(log)
+            if choosing.has_evidence(timing.log):
+                self._choose(timing.log)
                 break
         yield from self._fetched(jobs, timing.launched)
 

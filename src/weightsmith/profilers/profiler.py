@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 Loader = TypeVar("Loader")
 
+_OWN = "_weightsmith_profiler"  # an attribute of the user's object
+
 
 class Profiler:
     """Times named spans, loaders and steps. With `sample`, it also samples the Python stack.
@@ -56,7 +58,7 @@ class Profiler:
                 if self._sampler:
                     self._sampler.stop()
                 if self._recorder.ranks > 1:
-                    self._record()
+                    self._record(has_stopped=True)
 
     def __enter__(self) -> Self:
         self.start()
@@ -118,6 +120,11 @@ class Profiler:
         text = self._sampler.text() if self._sampler else None
         if path.suffix.lower() in profile_files.SUFFIXES:
             profile_files.write_one(profile, path, text)
+        elif path.suffix[1:].isalpha() and not path.is_dir():
+            raise InputError(
+                f"A profile cannot be a {path.suffix} file. End the name with .txt, .html or "
+                ".json, or name a folder."
+            )
         else:
             events = {0: self._recorder.timeline.kept_events()}
             profile_files.write_folder(profile, path, events, text)
@@ -126,11 +133,11 @@ class Profiler:
         """A copy, as in a worker, starts afresh."""
         return type(self), (self.title,)
 
-    def _record(self) -> dict[str, Any]:
+    def _record(self, has_stopped: bool = False) -> dict[str, Any]:
         record = self._recorder.record()
-        if record["spans"] != self._published:
+        if has_stopped or record["spans"] != self._published:
             self._published = record["spans"]
-            self._exchange.publish(record)
+            self._exchange.publish(record, has_stopped)
         return record
 
     def _stop_span(self, name: str) -> None:
@@ -152,14 +159,14 @@ class Profiled(HasSpans):
     @property
     def profiler(self) -> Profiler:
         """Made on first use, with the class's name as its title. It can be set, to share one."""
-        if "_profiler" not in (own := vars(self)):
-            own.setdefault("_profiler", Profiler(type(self).__name__))
-        profiler: Profiler = own["_profiler"]
+        if _OWN not in (own := vars(self)):
+            own.setdefault(_OWN, Profiler(type(self).__name__))
+        profiler: Profiler = own[_OWN]
         return profiler
 
     @profiler.setter
     def profiler(self, profiler: Profiler) -> None:
-        vars(self)["_profiler"] = profiler
+        vars(self)[_OWN] = profiler
 
     def span(self, name: str) -> Span:
         return self.profiler.span(name)

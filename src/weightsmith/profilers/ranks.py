@@ -24,13 +24,15 @@ class Exchange:
         _made[name := title or ""] += 1
         self._key = f"weightsmith/profile/{name}/{_made[name]}"
         self._store: Any = None
-        self._round = 0
+        self._round = 0, 0  # its stops so far, and what it has published since the latest
 
     @guarded
-    def publish(self, record: dict[str, Any]) -> None:
+    def publish(self, record: dict[str, Any], has_stopped: bool) -> None:
+        """Ranks stop alike, even if only one of them asks for a summary in between."""
         group: Any = sys.modules.get("torch.distributed")
         if record["ranks"] > 1 and hasattr(group, "is_initialized") and group.is_initialized():
-            self._round += 1
+            stops, since = self._round
+            self._round = (stops + 1, 0) if has_stopped else (stops, since + 1)
             store = group.distributed_c10d._get_default_store()
             if record["rank"]:
                 store.set(f"{self._key}/{record['rank']}", json.dumps([self._round, record]))
@@ -39,11 +41,11 @@ class Exchange:
 
     @guarded
     def others(self, ranks: int) -> list[dict[str, Any]]:
-        found: dict[int, tuple[int, dict[str, Any]]] = {}
+        found: dict[int, tuple[list[int], dict[str, Any]]] = {}
         waiting, deadline = set(range(1, ranks)), time.monotonic() + PATIENCE
         while self._store and waiting and time.monotonic() < deadline:
             for rank in [x for x in waiting if self._store.check([f"{self._key}/{x}"])]:
                 found[rank] = json.loads(self._store.get(f"{self._key}/{rank}"))
-                waiting -= {rank} if found[rank][0] >= self._round else set()
+                waiting -= {rank} if tuple(found[rank][0]) >= self._round else set()
             time.sleep(0.01 * bool(waiting))
         return [record for _, record in found.values()]

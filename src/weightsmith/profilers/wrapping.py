@@ -66,20 +66,10 @@ class _TimedLoader(_Wrapper):
 
 
 class _Taking:
-    def __init__(self, log: Callable[[], LoaderLog], each: Pass | None) -> None:
-        self.current, self.batches, self.recorder = each, 0, log().recorder
-        self._log = log
+    """An iterator that was given as such begins its pass with its first batch."""
 
-    def begin(self) -> Pass:
-        """At the first batch of an iterator that was given as such, and after a reset."""
-        if self.current is None:
-            self.current = Pass(self._log())
-        else:
-            old = self.current.log
-            self.current.begin(new := self._log())
-            new.describe, new.facts = old.describe, old.facts
-            new.collect, new.timer = old.collect, old.timer
-        return self.current
+    def __init__(self, log: Callable[[], LoaderLog], each: Pass | None) -> None:
+        self.log, self.current, self.batches = log, each, 0
 
 
 class _TimedIterator(_Wrapper):
@@ -89,9 +79,8 @@ class _TimedIterator(_Wrapper):
         return self
 
     def __next__(self) -> Any:
-        each = (taking := self._timing).current
-        if each is None or each.log.timeline is not taking.recorder.timeline:
-            each = taking.begin()
+        taking = self._timing
+        each = taking.current = taking.current or Pass(taking.log())
         batch = each.take(next, self.__wrapped__)
         if not each.log.facts:  # a `DataLoader`'s batches are looked into where they are made
             taking.batches += 1

@@ -11,7 +11,7 @@ from typing import Any
 from weightsmith.profiling.faults import guarded
 
 _ALL_UP_TO, _THEN_ONE_IN = 64, 13  # an event takes microseconds; a prime keeps out of step
-_MOST_IN_FLIGHT = 256
+_MOST_IN_FLIGHT, _MOST_NAMES = 256, 1000
 
 
 class DeviceTimer:
@@ -44,10 +44,13 @@ class DeviceTimer:
 
     @guarded
     def begin(self, name: str) -> None:
+        if name not in self._calls and len(self._calls) >= _MOST_NAMES:
+            return
         calls = self._calls[name] = self._calls[name] + 1
         is_due = calls <= _ALL_UP_TO or calls % _THEN_ONE_IN == 0
         event = self._record() if is_due and len(self._in_flight) < _MOST_IN_FLIGHT else None
-        self._open.setdefault((threading.get_ident(), name), []).append(event)
+        starts = self._open.setdefault((threading.get_ident(), name), [])
+        starts[:] = *starts[-_MOST_IN_FLIGHT:], event  # some may never be ended
 
     @guarded
     def end(self, name: str) -> None:

@@ -39,7 +39,7 @@ def diagnose(records: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         "attributed": max(1 - rest / focus.wall_seconds, 0) if focus.wall_seconds else None,
         "causes": causes,
         "straggler": straggler and straggler.rank,
-        "notes": list(_notes(processes, focus, advice)),
+        "notes": list(dict.fromkeys(_notes(processes, focus, advice))),
         "processes": processes,
     }
 
@@ -110,12 +110,25 @@ def _notes(
     if missing := sorted(set(range(ranks)) - {process.rank for process in processes}):
         yield f"No profile came from rank {listing(missing)}."
     yield from _crowding(processes, focus)
+    yield from _outside_the_loop(focus)
     advised = {each.loader: each.change for each in advice}
     for loader in focus.loaders:
         yield from _loader_notes(loader, focus, advised.get(loader.name, {}))
     found = [*(text for process in processes for text in process.faults), *faults.found()]
     for text in list(dict.fromkeys(found))[:5]:
         yield f"The profiler met a fault, so figures may be missing. {text}"
+
+
+def _outside_the_loop(focus: Process) -> Iterator[str]:
+    names: tuple[Cause, ...] = ("evaluation", "checkpoint") if focus.steps else ()
+    for name in names:
+        seconds = sum(x.seconds for x in focus.spans if x.name == name) - focus.causes.get(name, 0)
+        if (share := seconds / (focus.wall_seconds or 1)) > _LARGE_SHARE:
+            slow = [x.name for x in focus.loaders if not x.in_loop and x.seconds > seconds / 2]
+            why = f", mostly waiting for {slow[0]}" if slow and name == "evaluation" else ""
+            what = "saving" if name == "checkpoint" else name
+            time = f"{brief_seconds(seconds)}, {share:.0%} of the run"
+            yield f"Outside the steps, {what} takes {time}{why}."
 
 
 def _crowding(processes: Sequence[Process], focus: Process) -> Iterator[str]:
@@ -154,6 +167,11 @@ def _loader_notes(loader: Loader, focus: Process, change: Mapping[str, Any]) -> 
         if slow := [x for x in loader.slowest if x.seconds > max(20 * usual, 0.02)]:
             samples = listing(f"{x.sample} ({brief_seconds(x.seconds)})" for x in slow[:3])
             yield f"A usual sample of {name} takes {brief_seconds(usual)}. Far slower: {samples}."
+    restarting = loader.startup_seconds + loader.end_seconds > LEAST_GAIN * focus.loop_seconds
+    if restarting and loader.trains and LEAST_STEPS <= loader.batches <= loader.passes:
+        yield f"{name} starts again for each batch, as by next(iter(...)). Keep one iterator."
+    elif loader.is_remade and (change.get("persistent_workers") or (restarting and is_costly)):
+        yield f"{name} is made anew for each pass. Make it once, or its workers cannot persist."
     if loader.splits_itself and change.get("num_workers", 0) > 1:
         yield (
             f"{name} reads an iterable data set. The prediction takes it to split its samples "

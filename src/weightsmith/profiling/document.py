@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field
 from weightsmith.config.spec import Record
 
 FORMAT = 1
-MOST_WORKERS = MOST_PREFETCH = 1024
+MOST_WORKERS, MOST_PREFETCH = 1024, 1 << 20
 
 Cause = Literal["compute", "data", "checkpoint", "evaluation", "logging", "communication"]
 Change = dict[str, bool | int | float]
@@ -35,6 +35,7 @@ class SpanRow(Record):
     p99: Amount | None = None
     device_seconds: Amount | None = None
     is_sampled: bool = False  # estimated from the stack, and not timed
+    place: str | None = None  # the function or line that was most often sampled for a cause
 
 
 class Settings(Record):
@@ -108,6 +109,7 @@ class Loader(Record):
     start_method: str = "fork"
     splits_itself: bool = False  # an iterable, of which each worker reads its own copy
     batch_size: Count | None = None
+    is_remade: bool = False  # the script makes it anew for each pass
     is_auto: bool = False  # the run chose its workers
     key: str | None = None  # where its settings are in a config
     replay: Replay

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import functools
+import signal
+import traceback
 from collections.abc import Callable
+from types import FrameType
 from typing import ParamSpec, TypeVar
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
-OURS = ArithmeticError, AttributeError, LookupError, TypeError, ValueError
 _MOST = 5
 _found: dict[str, None] = {}
 
@@ -21,25 +23,28 @@ def guarded(function: Callable[Arguments, Result]) -> Callable[Arguments, Result
     def call(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result | None:
         try:
             return function(*arguments, **keywords)
-        except OURS as error:
-            note(function.__qualname__, error)
-        except (AssertionError, ImportError, NameError, OSError, RuntimeError) as error:
-            # Handlers of signals raise these wherever the program happens to be.
-            if _is_from_a_handler(error):
-                raise
+        except Exception as error:  # noqa: BLE001
             note(function.__qualname__, error)
         return None
 
     return call
 
 
-def _is_from_a_handler(error: Exception) -> bool:
-    return isinstance(error, TimeoutError) or "DataLoader worker" in str(error)
-
-
 def note(where: str, error: Exception) -> None:
+    """A signal's handler raises wherever the program happens to be, and that must come through."""
+    if any(_is_a_handler(frame) for frame, _ in traceback.walk_tb(error.__traceback__)):
+        raise error
     if len(_found) < _MOST:
         _found[f"{where}: {type(error).__name__}: {error}"[:200]] = None
+
+
+def _is_a_handler(frame: FrameType) -> bool:
+    """It is installed as one, or was given the frame that it interrupted."""
+    handlers = map(signal.getsignal, signal.valid_signals())
+    if any(getattr(each, "__code__", None) is frame.f_code for each in handlers):
+        return True
+    values = [y for x in frame.f_locals.values() for y in (x[-2:] if type(x) is tuple else [x])]
+    return frame.f_back is not None and any(value is frame.f_back for value in values)
 
 
 def forget() -> None:

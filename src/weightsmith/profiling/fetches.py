@@ -11,11 +11,11 @@ from time import perf_counter, process_time, thread_time
 from typing import Any
 
 from weightsmith.profiling.contents import Contents, contents_of
-from weightsmith.profiling.faults import guarded
+from weightsmith.profiling.faults import guarded, leave_out_frame
 from weightsmith.profiling.machine import usage
 from weightsmith.profiling.transforms import Transforms
 
-READING, COLLATION = "reading", "collation"
+READING, PREPARING, COLLATION = "reading", "preparing", "collation"
 SLOWEST = 5  # samples that are named
 _DETAIL_SHARE = 0.0007  # of the time, in the long run, goes to timing each stage
 _CALL_SECONDS, _DETAIL_SECONDS = 3e-6, 4e-4  # what that costs for each timed call, and each batch
@@ -76,6 +76,9 @@ class FetchTimer:
             cpu, wall = thread_time() - within[1], perf_counter() - within[0]
             try:
                 return function(*arguments, **keywords)
+            except BaseException as error:
+                leave_out_frame(error)
+                raise
             finally:
                 wall, cpu = perf_counter() - within[0] - wall, thread_time() - within[1] - cpu
                 own[:] = own[0] + wall, own[1] + cpu
@@ -105,7 +108,7 @@ class FetchTimer:
         self._calls = 0
         if now >= self._detail_at:
             self.is_detailed = True
-            self._transforms.swap(owners, self.timed)
+            self._transforms.time(owners, self.timed)
         self._start = usage()
 
     @guarded

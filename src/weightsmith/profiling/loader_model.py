@@ -51,7 +51,8 @@ class LoaderModel:
     @staticmethod
     def can_model(loader: Loader) -> bool:
         replay = loader.replay
-        return bool(loader.settings and replay.costs and replay.batches and replay.gaps)
+        counts = loader.batches, replay.batches, replay.costs
+        return bool(loader.settings and all(counts) and replay.gaps)
 
     @property
     def measured(self) -> float:

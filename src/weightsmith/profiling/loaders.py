@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +10,7 @@ from weightsmith.profiling.fetches import SLOWEST, Cost, FetchTimer
 
 if TYPE_CHECKING:
     from weightsmith.profiling.recorder import Recorder
+    from weightsmith.profiling.timeline import Track
 
 MOST_REPLAYED = 512  # the latest batches, whose costs are kept one by one
 _MOST_STAGES = 64
@@ -61,6 +62,7 @@ class LoaderLog:
         self.describe: Callable[[int], str] = "sample {}".format
         self.facts: dict[str, Any] = {}  # its settings, where it has workers to set
         self.collect: Callable[[], None] | None = None  # brings in the workers' costs
+        self.is_remade = False  # for each pass
         self.votes = 0
         self.worker_cpu = 0.0
         self._first_step: int | None = None  # the steps done when it was first used
@@ -73,8 +75,16 @@ class LoaderLog:
     def _forget(self) -> None:
         self.batches = self.passes = 0
         self.seconds = self.startup_seconds = self.end_seconds = 0.0
+        self.within: defaultdict[str, float] = defaultdict(float)  # spans of these causes
         self._latest = 0, 0.0  # the steps done at the latest wait, and the seconds before those
         self.restart()
+
+    def successor(self) -> LoaderLog:
+        """The same loader's log after a reset."""
+        new = self.recorder.loader(self.name, self.trains)
+        new.describe, new.facts = self.describe, self.facts
+        new.collect, new.timer = self.collect, self.timer
+        return new
 
     def restart(self) -> None:
         """Leave what came before out of predictions."""
@@ -99,7 +109,10 @@ class LoaderLog:
         self.passes += 1
         self.sums.passes += 1
 
-    def add_seconds(self, seconds: float) -> None:
+    def add_seconds(self, track: Track, seconds: float) -> None:
+        cause = track.cause() if len(track.stack) > 1 else None
+        if cause and not (cause == "evaluation" and self.recorder.suspect):
+            self.within[cause] += seconds
         if (steps := self.recorder.steps_done) != self._latest[0]:
             self._latest = steps, self.seconds
         self.seconds += seconds
@@ -169,6 +182,7 @@ class LoaderLog:
             "name": self.name,
             "trains": bool(self.trains),
             "in_loop": bool(self.trains) or (last > 0 and first < steps),
+            "is_remade": self.is_remade,
             "passes": self.passes,
             "batches": self.batches,
             "startup_seconds": self.startup_seconds,

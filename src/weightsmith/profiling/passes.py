@@ -26,10 +26,9 @@ class Pass:
     def __init__(self, log: LoaderLog) -> None:
         self.stops_workers = False  # at its end
         self._on_asking, self._on_took = self._asking, self._took
-        self.begin(log)
+        self._begin(log)
 
-    def begin(self, log: LoaderLog) -> None:
-        """It begins again if its profiler is reset."""
+    def _begin(self, log: LoaderLog) -> None:
         self.log, self._recorder, self._add = log, log.recorder, log.timeline.add
         self.is_over = self.has_ended = False  # the second follows when the journal comes to it
         self._name, self._startup = f"{log.name} data", f"{log.name} start-up"
@@ -42,6 +41,8 @@ class Pass:
     def take(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Time a call that gives the next batch."""
         if is_timed := not self.is_over:
+            if self._timeline is not self._recorder.timeline:  # the profiler was reset
+                self._begin(self.log.successor())
             self._countdown = countdown = self._countdown - 1
             # The clocks are read round a wait, and again at the end of the gap after it.
             clocks = self._read_clocks() if countdown < 1 else None
@@ -107,7 +108,7 @@ class Pass:
 
     def _began(self, track: Track, _: object, now: float) -> None:
         self.log.begin_pass()
-        self.started, self.rest_before = now, track.rest_until(now)
+        self.start = track.moment(now)
         self._recorder.pass_began(track, self, now)
 
     def _asking(self, track: Track, clocks: Clocks | None, now: float) -> None:
@@ -123,7 +124,7 @@ class Pass:
             self._note_launch(track, None, now)
             self._opening = now - self._asked
         track.close(self._name, now, self._startup, None if starts_workers else 0.0)
-        self._count_startup(now - self._asked, starts_workers)
+        self._count_startup(track, now - self._asked, starts_workers)
 
     def _note_launch(self, track: Track, _: object, now: float) -> None:
         self._launched, self._ready = now, 0.0
@@ -144,7 +145,7 @@ class Pass:
         track.close(self._name, now)
         self._delivered, self._clocks = now, clocks
         sums.wait_seconds += now - asked
-        log.add_seconds(now - asked)
+        log.add_seconds(track, now - asked)
         self._recorder.batch_delivered(track, self, now)
 
     def _await_workers(self, track: Track, now: float) -> float:
@@ -153,7 +154,7 @@ class Pass:
         ready, self._ready = min(max(self._ready, self._asked, track.mark), now), -1.0
         track.close(self._name, ready, self._startup, self._opening)
         track.open(self._name, ready)
-        self._count_startup(ready - self._asked, True)
+        self._count_startup(track, ready - self._asked, True)
         return ready
 
     def _ended(self, track: Track, is_over: bool, now: float) -> None:
@@ -161,7 +162,7 @@ class Pass:
         log, seconds = self.log, now - self._asked
         track.close(self._name, now, f"{log.name} end")
         log.end_seconds += seconds
-        log.add_seconds(seconds)
+        log.add_seconds(track, seconds)
         if self.stops_workers and is_over:
             log.sums.stops += 1
             log.sums.stop_seconds += seconds
@@ -184,10 +185,10 @@ class Pass:
         if clocks and self._clocks:
             log.readings.add_gap(*(b - a for a, b in zip(self._clocks, clocks, strict=True)))
 
-    def _count_startup(self, seconds: float, of_workers: bool) -> None:
+    def _count_startup(self, track: Track, seconds: float, of_workers: bool) -> None:
         log = self.log
         log.startup_seconds += seconds
-        log.add_seconds(seconds)
+        log.add_seconds(track, seconds)
         if of_workers:
             log.sums.start_seconds += seconds
         else:

@@ -36,7 +36,9 @@ class RankPredictor:
 
     def __init__(self, process: Process, cores: float) -> None:
         self.process, self._cores = process, cores
-        loaders = sorted(process.loaders, key=lambda x: (not x.trains, -x.seconds))
+        loaders = sorted(
+            process.loaders, key=lambda x: (not x.trains, x.name != "train", -x.seconds)
+        )
         self.models = {
             loader.name: LoaderModel(loader, process, cores)
             for loader in loaders

@@ -13,7 +13,7 @@ from weightsmith.profiling.loaders import LoaderLog
 from weightsmith.profiling.passes import Pass
 from weightsmith.profiling.spans import Span
 from weightsmith.profiling.steps import BatchSteps, StepLog
-from weightsmith.profiling.timeline import OTHER, Timeline, Track
+from weightsmith.profiling.timeline import OTHER, Moment, Timeline, Track
 
 MOST_LOADERS, OTHER_LOADERS = 32, "other loaders"
 EVALUATION = "evaluation"
@@ -118,18 +118,17 @@ class Recorder:
             self.progress(now)
         if (steps := self.steps) is None:
             is_from_start = self._began and not self._latest
-            steps = self.begin_loop(track, now, (self._began, 0.0) if is_from_start else None)
+            start = Moment(self._began, 0.0, {}, 0.0) if is_from_start else None
+            steps = self.begin_loop(track, now, start)
         steps.step(now)
         self.steps_done, self.has_batch = steps.count, False
 
-    def begin_loop(
-        self, track: Track, now: float, start: tuple[float, float] | None = None
-    ) -> StepLog:
+    def begin_loop(self, track: Track, now: float, start: Moment | None = None) -> StepLog:
         """By default it began with the pass that gave the latest batch, or else now."""
         if source := self._latest:
-            start = source.started, source.rest_before
+            start = source.start
         self._by_batch, track.is_kept = None, True
-        self.steps = StepLog(track, *(start or (now, track.rest_until(now))), self._feeders)
+        self.steps = StepLog(track, start or track.moment(now), self._feeders)
         return self.steps
 
     def progress(self, now: float) -> None:
@@ -161,12 +160,16 @@ class Recorder:
             elif each not in self._fresh:
                 self._fresh = [*self._fresh[-MOST_LOADERS:], each]
         if self.steps is None:
-            self._by_batch = self._by_batch or BatchSteps(track, each.started, each.rest_before)
+            self._by_batch = self._by_batch or BatchSteps(track, each.start)
             self._by_batch.batch(each.log, now)
 
     def suspect_evaluation(self, track: Track, sign: object, now: float) -> None:
         """Open a span that is dropped if the model learns before it ends."""
-        if self.steps and track is self.steps.track and not track.is_open(EVALUATION):
+        if (
+            self.steps
+            and track is self.steps.track
+            and track.cause() not in (EVALUATION, "compute")
+        ):
             self.suspect = sign
             track.open(EVALUATION, now, EVALUATION)
 

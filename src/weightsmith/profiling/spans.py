@@ -38,7 +38,7 @@ class Span:
             raise InputError(f'A span takes a name, as in `span("load")`, not {name!r:.60}.')
         self._name = name
         self._recorder = recorder
-        cause = cause or (name if name in CAUSES[1:] else None)
+        cause = cause or (name if name in CAUSES else None)
         self._open = functools.partial(Track.open, cause=cause) if cause else Track.open
 
     def __enter__(self) -> None:

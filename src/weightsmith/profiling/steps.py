@@ -10,7 +10,7 @@ from time import perf_counter, process_time
 from typing import TYPE_CHECKING, Any
 
 from weightsmith.profiling.machine import resident_bytes
-from weightsmith.profiling.timeline import Track
+from weightsmith.profiling.timeline import Moment, Track
 from weightsmith.profiling.totals import Totals
 
 if TYPE_CHECKING:
@@ -56,14 +56,11 @@ class _Cause:
 class StepLog:
     """`feeders` are the loaders that the steps wait for. The list may grow."""
 
-    def __init__(
-        self, track: Track, started: float, rest: float, feeders: Sequence[LoaderLog]
-    ) -> None:
-        self.started = started
+    def __init__(self, track: Track, start: Moment, feeders: Sequence[LoaderLog]) -> None:
         self.track = track
-        self.rest_before = rest  # the track's time in no span
+        self.started, self.rest_before = start.time, start.rest
         self._feeders = feeders
-        self._at_start = dict(track.causes), track.caused
+        self._at_start = start.causes, start.caused
         self.start_counting_again()
 
     def start_counting_again(self) -> None:
@@ -101,6 +98,10 @@ class StepLog:
             causes[name], steps = cause.rhythm(self.count, trailing.get(name, 0.0))
             seconds += causes[name] - cause.seconds
             every |= {name: steps} if steps else {}
+        for name in causes:  # a wait for data is counted once, whatever span it lay in
+            causes[name] = max(causes[name] - sum(x.within.get(name, 0) for x in self._feeders), 0)
+        causes.pop("compute", None)  # such a span only keeps its time from the other causes
+        every.pop("compute", None)
         causes["data"] = causes.get("data", 0.0) + self._waits()
         seconds += self._waits_after_last_step()
         return {
@@ -160,9 +161,9 @@ class StepLog:
 class BatchSteps(StepLog):
     """Of a loop that tells of no steps: each batch, of any loader, is one."""
 
-    def __init__(self, track: Track, started: float, rest: float) -> None:
+    def __init__(self, track: Track, start: Moment) -> None:
         self._logs: list[LoaderLog] = []
-        super().__init__(track, started, rest, self._logs)
+        super().__init__(track, start, self._logs)
 
     def batch(self, log: LoaderLog, now: float) -> None:
         if log not in self._logs:

@@ -7,13 +7,15 @@ a time. All other state is touched only then, or within `settled()`, and needs n
 
 from __future__ import annotations
 
+import os
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from threading import get_ident
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 from weightsmith.profiling import faults
 from weightsmith.profiling.devices import DeviceTimer
@@ -25,7 +27,7 @@ MOST_NAMES, OTHER_NAMES = 1000, "other names"
 MOST_EVENTS = 20_000  # for the trace: the first half of them, and the latest
 MOST_OPEN = 10_000
 FOLD_AT = 480  # entries. A batch makes two, and a socket holds the costs of some 270.
-_MOST_ENTRIES = 200_000  # reached only where a fork has left the lock held
+_MOST_ENTRIES = 200_000  # reached only while another thread keeps the lock
 _MOST_IDLE_TRACKS = 64
 _LONGEST_PAUSE = 1.0  # seconds between folds
 
@@ -33,6 +35,15 @@ Event = tuple[str, str, float, float]  # a name, a thread, a start and a length
 Handler = Callable[["Track", Any, float], object]  # gets the thread's track, an argument, the time
 # An open span: its totals, its start, its cause, and its own and all caused time at its start.
 Frame = tuple[Totals, float, str | None, float, float]
+
+
+class Moment(NamedTuple):
+    """What a track had counted by some time."""
+
+    time: float
+    rest: float  # in no span
+    causes: dict[str, float]
+    caused: float
 
 
 class Track:
@@ -119,6 +130,13 @@ class Track:
         totals = self._totals.get(name)
         return bool(totals and totals.depth and any(x[0] is totals for x in self.stack))
 
+    def cause(self) -> str | None:
+        """That of the innermost span that has one."""
+        return next((frame[2] for frame in reversed(self.stack) if frame[2]), None)
+
+    def moment(self, now: float) -> Moment:
+        return Moment(now, self.rest_until(now), dict(self.causes), self.caused)
+
     def rest_until(self, now: float) -> float:
         """The time in no span."""
         return self.rest.own + (now - self.mark if len(self.stack) == 1 else 0.0)
@@ -151,9 +169,13 @@ class Timeline:
         self.events: deque[Event] = deque(maxlen=MOST_EVENTS)
         self._first_events: list[Event] = []
         self._after_fold = after_fold
+        self._made, self.due = perf_counter(), 0.0
+        self.unlock()
+        _timelines.add(self)
+
+    def unlock(self) -> None:
         self._lock = threading.RLock()
         self._is_folding = False
-        self._made, self.due = perf_counter(), 0.0
 
     def add(self, handler: Handler, argument: Any = None) -> None:
         self.journal.append((handler, argument, get_ident(), now := perf_counter()))
@@ -162,7 +184,7 @@ class Timeline:
 
     def fold(self) -> None:
         """Work the journal off, unless that has begun, on another thread or below a signal."""
-        if not self._lock.acquire(blocking=False):
+        if not (lock := self._lock).acquire(blocking=False):
             return
         try:
             if not self._is_folding:
@@ -172,7 +194,7 @@ class Timeline:
                 finally:
                     self._is_folding = False
         finally:
-            self._lock.release()
+            lock.release()
 
     @contextmanager
     def settled(self) -> Iterator[None]:
@@ -224,9 +246,19 @@ class Timeline:
             handler, argument, ident, time = take()
             try:
                 handler(tracks.get(ident) or self.track(ident, time), argument, time)
-            except faults.OURS as error:
+            except Exception as error:  # noqa: BLE001
                 faults.note("an entry of the journal", error)
         while self.events and len(self._first_events) < MOST_EVENTS // 2:
             self._first_events.append(self.events.popleft())
         self.device = self.device or DeviceTimer.for_torch()
         self._after_fold()
+
+
+def _unlock_all() -> None:
+    """A thread that held a lock at a fork does not exist in the child."""
+    for timeline in _timelines:
+        timeline.unlock()
+
+
+_timelines: weakref.WeakSet[Timeline] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_unlock_all)

@@ -1,4 +1,4 @@
-"""Finding a data set's transforms, and standing in for them while one batch is timed."""
+"""Finding a data set's transforms, and timing them while one batch is made."""
 
 from __future__ import annotations
 
@@ -6,94 +6,98 @@ import functools
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from types import MethodType
+from threading import get_ident
+from types import FunctionType, MethodType
 from typing import Any
+
+from weightsmith.profiling.detours import Detour
+from weightsmith.profiling.faults import leave_out_frame
 
 _NAMES = re.compile(r"transform|augment|preprocess|^_?(tfms?|augs?)$", re.IGNORECASE)
 _WRAPPED = "dataset", "datasets", "subset"
 _MOST, _DEEPEST = 24, 6
 
-Place = tuple[Any, Any]  # a dict or a list, and a key in it
+Timed = Callable[[str, Callable[..., Any]], Callable[..., Any]]
 
 
 class Transforms:
     """Only `vars` are read, so that searching runs none of the user's code."""
 
     def __init__(self) -> None:
-        self._swapped: list[tuple[Any, _StandIn]] = []
+        self._detours: list[Detour] = []
 
-    def swap(self, owners: Sequence[Any], timed: Callable[[str, Any], Callable[..., Any]]) -> None:
+    def time(self, owners: Sequence[Any], timed: Timed) -> None:
         self.restore()
-        places = {(id(x), key): (x, key) for owner in owners for x, key in _of(owner, 0)}
+        found = {id(each): each for owner in owners for each in _of(owner, 0)}
         counts: Counter[str] = Counter()
-        for holder, key in list(places.values())[:_MOST]:
-            counts[name := _name(holder[key])] += 1
-            name += f" ({counts[name]})" if counts[name] > 1 else ""
-            holder[key] = _StandIn(holder[key], timed(name, holder[key]))
-            self._swapped.append((holder, holder[key]))
+        names: dict[FunctionType, dict[int | None, str]] = {}  # by the id of a method's object
+        for transform in list(found.values())[:_MOST]:
+            function, receiver = _entry(transform)
+            if isinstance(function, FunctionType):
+                counts[name := _name(transform)] += 1
+                name += f" ({counts[name]})" if counts[name] > 1 else ""
+                names.setdefault(function, {}).setdefault(receiver, name)
+        for function, own in names.items():
+            self._detours.append(detour := Detour(function))
+            calls = {receiver: timed(name, detour.plain) for receiver, name in own.items()}
+            detour.open(_dispatcher(calls, detour.plain))
 
     def restore(self) -> None:
-        """The data set may have moved or replaced one meanwhile."""
-        while self._swapped:
-            holder, stand_in = self._swapped.pop()
-            for each in list(holder) if isinstance(holder, dict) else range(len(holder)):
-                if holder[each] is stand_in:
-                    holder[each] = stand_in.__wrapped__
+        while self._detours:
+            self._detours.pop().close()
 
 
-class _StandIn:
-    __slots__ = ("__wrapped__", "_timed_call")
+def _dispatcher(
+    timed: dict[int | None, Callable[..., Any]], plain: Callable[..., Any]
+) -> Callable[..., Any]:
+    thread, otherwise = get_ident(), timed.get(None, plain)
 
-    def __init__(self, transform: Any, timed: Callable[..., Any]) -> None:
-        object.__setattr__(self, "__wrapped__", transform)
-        object.__setattr__(self, "_timed_call", timed)
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        chosen = timed.get(id(arguments[0]), otherwise) if arguments else otherwise
+        try:
+            return (chosen if get_ident() == thread else plain)(*arguments, **keywords)
+        except BaseException as error:
+            leave_out_frame(error)
+            raise
 
-    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        return self._timed_call(*arguments, **keywords)
-
-    def __getattribute__(self, name: str) -> Any:
-        if name in _StandIn.__slots__:
-            return object.__getattribute__(self, name)
-        return getattr(object.__getattribute__(self, "__wrapped__"), name)  # `__class__` too
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self.__wrapped__, name, value)
-
-    def __eq__(self, other: object) -> bool:
-        return bool(self.__wrapped__ == other)
-
-    def __hash__(self) -> int:
-        return hash(self.__wrapped__)
-
-    def __repr__(self) -> str:
-        return repr(self.__wrapped__)
+    return call
 
 
-def _of(owner: Any, depth: int) -> Iterator[Place]:
+def _entry(transform: Any) -> tuple[object, int | None]:
+    """The function that a call of it runs, and the id of that one's `self`."""
+    if isinstance(transform, FunctionType):
+        return transform, None
+    if isinstance(transform, MethodType):
+        return transform.__func__, id(transform.__self__)
+    kind = type(transform)
+    is_module = "_modules" in _attributes(transform)  # all of torch's share one `__call__`
+    return getattr(kind, "forward" if is_module else "__call__", None), id(transform)
+
+
+def _of(owner: Any, depth: int) -> Iterator[Any]:
     while isinstance(owner, functools.partial | MethodType):
         owner = owner.func if isinstance(owner, functools.partial) else owner.__self__
     attributes = _attributes(owner)
     for name in [name for name in attributes if _NAMES.search(str(name))]:
-        yield from _leaves(attributes, name, 0)
+        yield from _leaves(attributes[name], 0)
     for inner in (attributes.get(name) for name in _WRAPPED) if depth < _DEEPEST else ():
         for each in inner[:_MOST] if isinstance(inner, list | tuple) else [inner]:
             yield from () if each is None else _of(each, depth + 1)
 
 
-def _leaves(holder: Any, key: Any, depth: int) -> Iterator[Place]:
+def _leaves(value: Any, depth: int) -> Iterator[Any]:
     """A list, a `Compose` or a `Sequential` stands for its parts."""
-    value = holder[key]
-    if type(value) is _StandIn or isinstance(value, type):
-        return
+    while isinstance(value, functools.partial):
+        value = value.func
     attributes = _attributes(value)
-    parts = value if type(value) is list else attributes.get("transforms")
+    parts = value if type(value) in (list, tuple, dict) else attributes.get("transforms")
     if type(value).__name__ == "Sequential":
         parts = attributes.get("_modules")
-    if isinstance(parts, list | dict) and len(parts) <= _MOST and depth < _DEEPEST:
-        for each in list(parts) if isinstance(parts, dict) else range(len(parts)):
-            yield from _leaves(parts, each, depth + 1)
-    elif callable(value) and not any(hasattr(type(value), x) for x in ("__len__", "__iter__")):
-        yield holder, key
+    if isinstance(parts, list | tuple | dict) and len(parts) <= _MOST and depth < _DEEPEST:
+        for each in list(parts.values() if isinstance(parts, dict) else parts):
+            yield from _leaves(each, depth + 1)
+    elif callable(value) and not isinstance(value, type):
+        yield value
 
 
 def _attributes(value: Any) -> dict[str, Any]:
@@ -105,6 +109,5 @@ def _attributes(value: Any) -> dict[str, Any]:
 
 
 def _name(transform: Any) -> str:
-    while isinstance(transform, functools.partial):
-        transform = transform.func
-    return str(getattr(transform, "__name__", type(transform).__name__))[:60]
+    is_function = isinstance(transform, FunctionType | MethodType)
+    return str((transform if is_function else type(transform)).__name__)[:60]

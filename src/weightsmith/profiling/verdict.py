@@ -5,6 +5,9 @@ from __future__ import annotations
 from weightsmith.errors import counted
 from weightsmith.profiling.diagnosis import LEAST_GAIN, LEAST_STEPS
 from weightsmith.profiling.document import Document, Loader, Prediction, Process, SpanRow
+from weightsmith.profiling.fetches import COLLATION, PREPARING, READING
+from weightsmith.profiling.loader_model import LoaderModel
+from weightsmith.profiling.prediction import PREFIXES
 from weightsmith.profiling.timeline import OTHER
 from weightsmith.text import brief_seconds, table
 
@@ -30,7 +33,7 @@ def findings(profile: Document) -> list[str]:
         shares = {cause: x / profile.step_seconds for cause, x in profile.causes.items()}
         parts = ", ".join(f"{cause} {x:.0%}" for cause, x in shares.items() if x >= 0.005)
         wall = brief_seconds(profile.wall_seconds)
-        lines.append(f"{counted(profile.steps, 'step')} in a run of {wall}: {parts}.")
+        lines.append(f"{counted(profile.steps, 'step')} in a run of {wall}. Of a step: {parts}.")
     if (focus := profile.focus) is None:
         return lines
     if profile.straggler is not None and len(profile.processes) > 1:
@@ -42,6 +45,10 @@ def findings(profile: Document) -> list[str]:
     feeders = [loader for loader in focus.loaders if loader.trains]
     if profile.bottleneck == "data" and feeders:
         lines += _data_finding(max(feeders, key=lambda loader: loader.seconds))
+    spent = focus.causes.get(profile.bottleneck, 0)
+    for row in focus.spans:
+        if row.name == profile.bottleneck and row.place and row.seconds > spent / 2:
+            lines.append(f"By samples of the stack, that is mostly {row.place}.")
     return lines
 
 
@@ -55,25 +62,33 @@ def _data_finding(loader: Loader) -> list[str]:
     kind = "computing" if stage.cpu > stage.wall / 2 else "waiting, as on a disk or a network"
     if stage.cpu <= stage.wall / 2 and costs.cost_queued > costs.cost_idle:
         kind = "waiting for a core"
+    is_transform = stage.name not in (READING, COLLATION, PREPARING)
+    where = f"the transform {stage.name}" if is_transform else stage.name
     each = (costs.cost_cpu + costs.cost_idle + costs.cost_queued) / max(costs.costs, 1) or total
     return [
         f"A batch of {loader.name} takes {brief_seconds(each)} to make, "
-        f"{stage.wall / total:.0%} of it in {stage.name}, which is mostly {kind}."
+        f"{stage.wall / total:.0%} of it in {where}, which is mostly {kind}."
     ]
 
 
 def change_text(profile: Document, prediction: Prediction) -> str:
     """As it would be typed: in a config's keys, or else as `DataLoader`'s arguments."""
     loaders = profile.focus.loaders if profile.focus else []
-    key = next((loader.key for loader in loaders if loader.name == prediction.loader), None)
+    cadences = profile.focus.cadences if profile.focus else {}
+    loader = next((x for x in loaders if x.name == prediction.loader), None)
+    now = {f"{PREFIXES[x]}.every_steps": cadences[x].steps for x in cadences if x in PREFIXES}
+    now |= {x.key: x.value for x in cadences.values() if x.key and x.value}
     parts = []
     for name, value in prediction.change.items():
         if "." in name:
-            parts.append(f"{name}={value}")
+            parts.append(f"{name}={value}" + (f" (now {now[name]:.0f})" if name in now else ""))
+        elif loader and loader.key:
+            parts.append(f"{loader.key}.{name}={str(value).lower()}")
         else:
-            parts.append(f"{key}.{name}={str(value).lower()}" if key else f"{name}={value}")
-    where = f" in {prediction.loader}" if prediction.loader and not key and len(loaders) > 1 else ""
-    return " and ".join(parts) + where
+            parts.append(f"{name}={value}")
+    if loader and not loader.key and len(loaders) > 1:
+        parts[-1] += f" in the {'training' if loader.trains else 'evaluation'} loader {loader.name}"
+    return " and ".join(parts)
 
 
 def prediction_text(profile: Document, prediction: Prediction) -> str:
@@ -89,6 +104,12 @@ def prediction_text(profile: Document, prediction: Prediction) -> str:
 def no_advice_text(profile: Document) -> str:
     if profile.steps < LEAST_STEPS:
         return f"Advice needs at least {LEAST_STEPS} steps."
+    loaders = profile.focus.loaders if profile.focus else []
+    can_predict = any(loader.trains and LoaderModel.can_model(loader) for loader in loaders)
+    if profile.bottleneck == "data" and not can_predict:
+        return (
+            "The gain from workers can be predicted only of a DataLoader that the loop runs over."
+        )
     return f"No change to workers, saving, evaluating or logging would gain {LEAST_GAIN:.0%}."
 
 
@@ -111,7 +132,8 @@ def span_rows(process: Process) -> list[list[str]]:
     for row in ordered_spans(process):
         times = row.seconds, row.own_seconds, row.mean, row.p50, row.p90, row.p99
         cells = ["" if x is None else brief_seconds(x) for x in (*times, row.device_seconds)]
-        name, calls = row.name + " (sampled)" * row.is_sampled, f"{row.calls:,}" * bool(row.calls)
+        how = f" (sampled, mostly {row.place})" if row.place else " (sampled)" * row.is_sampled
+        name, calls = row.name + how, f"{row.calls:,}" * bool(row.calls)
         rows.append([name, calls, *cells, f"{row.own_seconds / (process.wall_seconds or 1):.1%}"])
     return rows if any(row[8] for row in rows[1:]) else [row[:8] + row[9:] for row in rows]
 
@@ -126,12 +148,25 @@ def _span_table(process: Process, bar: str) -> list[str]:
 
 
 def loader_rows(process: Process) -> list[list[str]]:
-    rows = [["Loader", "Workers", "Passes", "Batches", "Start-up", "Wait", "A batch", "Padding"]]
+    rows = [
+        [
+            "Loader",
+            "Use",
+            "Workers",
+            "Passes",
+            "Batches",
+            "Start-up",
+            "Wait",
+            "Mean wait",
+            "Padding",
+        ]
+    ]
     for x in process.loaders:
         times = x.startup_seconds, x.wait_seconds, x.wait_seconds / max(x.batches, 1)
         counts = [str(x.settings.num_workers) if x.settings else "", f"{x.passes:,}"]
         padding = "" if x.padding is None else f"{x.padding:.0%}"
-        rows.append([x.name, *counts, f"{x.batches:,}", *map(brief_seconds, times), padding])
+        use = "training" if x.trains else "other"
+        rows.append([x.name, use, *counts, f"{x.batches:,}", *map(brief_seconds, times), padding])
     return rows if any(row[-1] for row in rows[1:]) else [row[:-1] for row in rows]
 
 

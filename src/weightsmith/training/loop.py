@@ -101,11 +101,8 @@ class Loop:
                 run._emit("on_step_end")
                 self._recorder.step()
                 if fetched.is_last:
-                    state.epoch, state.step_in_epoch, state.epoch_has_begun = (
-                        state.epoch + 1,
-                        0,
-                        False,
-                    )
+                    state.epoch += 1
+                    state.step_in_epoch, state.epoch_has_begun = 0, False
                     timer.end_epoch()
                     run._emit("on_epoch_end")
                 if state.step % config.log.every_steps == 0:

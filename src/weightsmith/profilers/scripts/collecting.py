@@ -23,6 +23,7 @@ class Found(NamedTuple):
     events: dict[int, list[Event]]
     is_whole: bool
     lines: list[str]
+    statuses: dict[int, int]  # of each rank's script
 
 
 class Collector:
@@ -34,9 +35,12 @@ class Collector:
         with suppress(OSError):
             self._part(self._rank).unlink()  # of an earlier run
 
-    def collect(self, folder: Path, seconds: float, is_hurried: Callable[[], bool]) -> Found | None:
+    def collect(
+        self, folder: Path, seconds: float, status: int, is_hurried: Callable[[], bool]
+    ) -> Found | None:
         """All ranks' records on rank zero, and nothing on the others."""
         parts, lines = _parts_in(folder, seconds)
+        parts = [part | {"status": status} for part in parts]
         if self._rank:
             write_text(self._part(self._rank), json.dumps(parts))
             return None
@@ -52,7 +56,8 @@ class Collector:
             raise WeightsmithError("The script ended before anything was recorded.")
         records = [part["record"] for part in parts]
         events = {part["record"]["rank"]: part["events"] for part in parts}
-        return Found(records, events, all(record["is_whole"] for record in records), lines)
+        statuses = {part["record"]["rank"]: part["status"] for part in parts}
+        return Found(records, events, all(x["is_whole"] for x in records), lines, statuses)
 
     def _part(self, rank: int) -> Path:
         return self._out / f".rank-{rank}.json"

@@ -11,7 +11,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from weightsmith.profilers.scripts.imports import around_imports
@@ -22,6 +22,7 @@ from weightsmith.profiling.recorder import after_each_step
 from weightsmith.profiling.timeline import Track
 
 _PASS = "_weightsmith_pass"  # an attribute of a loader's iterator
+_FUNCTIONS = FunctionType, functools.partial
 _COMMUNICATION = "communication"
 _COLLECTIVES = (
     "all_reduce all_gather all_gather_into_tensor all_gather_object all_to_all all_to_all_single "
@@ -119,7 +120,9 @@ def _hook_causes(module: ModuleType) -> None:
             for parent in parents:
                 owner = getattr(owner, parent, None)
             if callable(function := getattr(owner, name, None)):
-                setattr(owner, name, _timed(function, cause))
+                setattr(owner, name, timed := _timed(function, cause))
+                if isinstance(owner, ModuleType):  # where pickle will look for it
+                    timed.__module__, timed.__qualname__ = owner.__name__, name
 
 
 def _timed(function: Callable[..., Any], cause: str) -> Callable[..., Any]:
@@ -167,7 +170,8 @@ def _hook_loaders(torch: Any) -> None:
         except BaseException as error:
             leave_out_frame(error)
             raise
-        vars(iterator)[_PASS] = begun[1]
+        if isinstance(iterator, iterators):
+            vars(iterator)[_PASS] = begun[1]
         return iterator
 
     @functools.wraps(take)
@@ -229,12 +233,16 @@ def _time_the_reduction(torch: Any, loss: Any) -> Any:
 
 
 def _hook_optimizers(module: Any) -> None:
-    def outside(closure: Callable[[], Any]) -> Callable[[], Any]:
-        def call() -> Any:
+    def outside(closure: Any) -> Any:
+        if type(closure) not in _FUNCTIONS or vars(closure):
+            return closure  # a model, or something else of which more than a call may be wanted
+
+        @functools.wraps(closure)
+        def call(*arguments: Any, **keywords: Any) -> Any:
             # It runs the forward and backward passes, which are not the optimizer's work.
             _watch.add(Track.discard, OPTIMIZER)
             try:
-                return closure()
+                return closure(*arguments, **keywords)
             except BaseException as error:
                 leave_out_frame(error)
                 raise
@@ -252,9 +260,9 @@ def _hook_optimizers(module: Any) -> None:
         _watch.optimizer_depth = 1
         _begin_on_device(OPTIMIZER)
         _watch.add(_watch.loops.optimizer_began, id(optimizer))
-        if callable(keywords.get("closure")):
+        if "closure" in keywords:
             return arguments, keywords | {"closure": outside(keywords["closure"])}
-        if len(arguments) == 2 and callable(arguments[1]):
+        if len(arguments) == 2:
             return (arguments[0], outside(arguments[1])), keywords
         return None
 

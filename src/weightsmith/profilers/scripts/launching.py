@@ -74,11 +74,15 @@ def launch(
             found = collector.collect(
                 Path(folder),
                 perf_counter() - launched,
+                status,
                 is_hurried=lambda: bool(status) or len(relay.received) > signals,
             )
             if found is None:
                 return Outcome(status, None, [])
-            facts = {"name": name, "exit_status": status, "ending": _ending(status, found.is_whole)}
+            # When one rank fails, torchrun ends the others by a signal.
+            failed = ((f"Rank {n}", x) for n, x in sorted(found.statuses.items()) if x > 0)
+            who, own = next(failed if status <= 0 else iter(()), ("The script", status))
+            facts = {"name": name, "exit_status": own, "ending": _ending(who, own, found.is_whole)}
             result = Profile._of(found.records, **facts)
             profile_files.write_folder(result, out, found.events)
         except Exception as error:  # noqa: BLE001 - the script's status must come through
@@ -103,10 +107,8 @@ def _check_script(name: str) -> None:
     )
 
 
-def _ending(status: int, is_whole: bool) -> str | None:
+def _ending(who: str, status: int, is_whole: bool) -> str | None:
     cut = "" if is_whole else " The profile may lack its last seconds."
     if status < 0:
-        return (
-            f"The script was ended by {signal.strsignal(-status) or 'a signal'} ({-status}).{cut}"
-        )
-    return f"The script ended with status {status}.{cut}" if status else cut.strip() or None
+        return f"{who} was ended by {signal.strsignal(-status) or 'a signal'} ({-status}).{cut}"
+    return f"{who} ended with status {status}.{cut}" if status else cut.strip() or None

@@ -30,6 +30,7 @@ class LoopFinder:
         self._known: list[tuple[LoaderLog, Any, Any]] = []  # with a signature and its loader
         self._nested: Counter[tuple[int, str]] = Counter()
         self._optimizers: list[int] = []  # the one that ends steps, and others since its turn
+        self._left_training = -2  # the step after which a module last did
 
     def begin(self, track: Track, name: str, now: float) -> None:
         """Open a span, unless one of that name is open."""
@@ -77,7 +78,10 @@ class LoopFinder:
     def mode_changed(self, track: Track, change: tuple[int, bool], now: float) -> None:
         recorder, (module, is_training) = self._recorder, change
         if not is_training and not recorder.suspect and not recorder.has_batch:
-            recorder.suspect_evaluation(track, module, now)
+            # At each step, it is a part of the training, such as a teacher's pass.
+            if recorder.steps_done > self._left_training + 1:
+                recorder.suspect_evaluation(track, module, now)
+            self._left_training = recorder.steps_done
         elif is_training and recorder.suspect == module:
             recorder.end_evaluation(now)
 
@@ -100,6 +104,7 @@ class LoopFinder:
         for number, (log, (other, its_dataset), owner) in enumerate(self._known):
             is_remade = other == signature and (its_dataset == dataset or not owner())
             if other[0] == may_train and (owner() is loader or is_remade):
+                log.is_remade |= owner() is not loader
                 self._known[number] = log, (other, dataset), weakref.ref(loader)
                 return log
         names = (x for x, value in vars(sys.modules["__main__"]).copy().items() if value is loader)

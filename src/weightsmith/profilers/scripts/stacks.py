@@ -23,7 +23,9 @@ _PROMPT = 0.0003  # seconds by which a sample is late if the loop's thread did n
 _BY_NAME = {
     "checkpoint": r"save|checkpoint|ckpt|snapshot",
     "evaluation": r"eval|evaluate|evaluation|validate|validation|test",
-    "logging": r"log|logger|logging|report|plot|visuali[sz]e|wandb|print",
+    # Most functions whose names begin with `log_` are maths.
+    "logging": r"log$|log_(\w+_)?(metrics?|stats?|scalars?|results?|images?|progress|step|epoch|to)"
+    r"|logger|logging|report|plot|visuali[sz]e|wandb|print",
     "data": r"(get|next|load|read|fetch|sample)_(\w+_)?(batch(es)?|data|samples?|images?)|getitem",
 }
 _BY_NAME_PATTERNS = {x: re.compile(rf"(^|_)({words})(_|$)") for x, words in _BY_NAME.items()}
@@ -37,6 +39,7 @@ _BY_LINE = {
 }
 _LOGGERS = {"logging", "tqdm", "rich", "wandb", "mlflow", "tensorboard", "tensorboardX", "aim"}
 _LOGGERS |= {"comet_ml", "neptune", "clearml", "loguru", "matplotlib"}
+_QUEUES = "queue", "multiprocessing.queues"
 
 
 class _Code(NamedTuple):
@@ -50,6 +53,8 @@ def _classified(file: str, function: str, module: str) -> _Code:
     if installed or module.startswith("weightsmith."):
         if module == "torch.nn.modules.module" and function == "_call_impl":
             return _Code(False, FORWARD)
+        if module in _QUEUES and function == "get":  # as where a thread fetches ahead
+            return _Code(False, "data")
         return _Code(False, "logging" if module.partition(".")[0] in _LOGGERS else None)
     words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", function).lower()
     found = (cause for cause, pattern in _BY_NAME_PATTERNS.items() if pattern.search(words))
@@ -65,9 +70,11 @@ class StackSamples:
         self._pending: Counter[str] = Counter()  # since the latest step
         self._step = 0
         self._steps: defaultdict[str, list[int]] = defaultdict(list)  # at which a cause was seen
+        self._places: defaultdict[str, Counter[str]] = defaultdict(Counter)  # of each cause
 
     def begin_loop(self) -> None:
         self._counts, self._pending = Counter(), Counter()
+        self._places = defaultdict(Counter)
 
     def note_loop(self) -> None:
         frame: FrameType | None = sys._getframe()
@@ -80,13 +87,15 @@ class StackSamples:
         late = time.perf_counter() - due
         if (frame := sys._current_frames().get(thread)) is None:
             return None
-        kind, place = self._kind(frame), (frame.f_code, frame.f_lasti)
+        (kind, where), place = self._kind(frame), (frame.f_code, frame.f_lasti)
         del frame  # its locals must not live longer for our sake
         if kind in CAUSES and _PROMPT < late < sys.getswitchinterval():
             # It let us in by a call that releases the GIL. Only one that lasts is to blame.
             time.sleep(0.0005)
             again = sys._current_frames().get(thread)
             kind = kind if again and (again.f_code, again.f_lasti) == place else PYTHON
+        if kind in CAUSES and len(places := self._places[kind]) < _MOST_LINES:
+            places[where] += 1
         return kind
 
     def count(self, track: Track, kind: str, due: float, step: int) -> None:
@@ -126,30 +135,35 @@ class StackSamples:
                 return every
         return math.gcd(*gaps)
 
-    def _kind(self, innermost: FrameType) -> str:
-        kinds: list[str] = []
+    def row(self, name: str, seconds: float) -> dict[str, Any]:
+        place = next((x for x, _ in self._places.get(name, Counter()).copy().most_common(1)), None)
+        times = {"seconds": seconds, "own_seconds": seconds}
+        return {"name": name, **times, "is_sampled": True, "place": place}
+
+    def _kind(self, innermost: FrameType) -> tuple[str, str]:
+        """With the function or the line of the script that it was told by."""
+        kinds: list[tuple[str, str | None]] = []
         line: tuple[str, int, str] | None = None
         frame: FrameType | None = innermost
         while frame:
             code, module = frame.f_code, str(frame.f_globals.get("__name__"))
             found = _classified(code.co_filename, code.co_name, module)
             if found.kind and code not in self._loop:
-                kinds.append(found.kind)
+                kinds.append((found.kind, f"{code.co_name}()" if found.is_users else None))
             if found.is_users and not line:
                 line = code.co_filename, frame.f_lineno or 0, code.co_name
             frame = frame.f_back
+        kind, place = _of_line(*line) if line else (PYTHON, "")
         if kinds:  # the outermost tells why the rest was called
-            return FORWARD if kinds[-1] == "data" and FORWARD in kinds else kinds[-1]
-        return _of_line(*line) if line else PYTHON
+            kind, function = kinds[-1]
+            is_in_forward = kind == "data" and any(each == FORWARD for each, _ in kinds)
+            return FORWARD if is_in_forward else kind, function or place
+        return kind, place
 
 
 @lru_cache(maxsize=4096)
-def _of_line(file: str, number: int, function: str) -> str:
+def _of_line(file: str, number: int, function: str) -> tuple[str, str]:
     text = linecache.getline(file, number)
     found = (cause for cause, pattern in _BY_LINE.items() if pattern.search(text))
-    where = "" if function == "<module>" else f" in {function}"
-    return next(found, f"{os.path.basename(file)}:{number}{where}")
-
-
-def sampled_row(name: str, seconds: float) -> dict[str, Any]:
-    return {"name": name, "seconds": seconds, "own_seconds": seconds, "is_sampled": True}
+    place = f"{os.path.basename(file)}:{number}" + f" in {function}" * (function != "<module>")
+    return next(found, place), place

@@ -14,7 +14,7 @@ from typing import Any
 
 from weightsmith.profilers.extras import Extras, Window
 from weightsmith.profilers.scripts.loops import LoopFinder
-from weightsmith.profilers.scripts.stacks import StackSamples, sampled_row
+from weightsmith.profilers.scripts.stacks import StackSamples
 from weightsmith.profiling.faults import guarded
 from weightsmith.profiling.recorder import Recorder
 from weightsmith.profiling.timeline import CAUSES, OTHER, Track
@@ -38,7 +38,6 @@ class Watch:
         self._track = self.recorder.timeline.track()
         self.samples = StackSamples()
         self._is_awake = self._is_done = False
-        self._writing = _thread.allocate_lock()
         self._extras: Extras | None = None
         self.loops = LoopFinder(self.recorder, self.samples)
         self.backward_passes = self.optimizer_depth = 0
@@ -80,10 +79,12 @@ class Watch:
             with suppress(Exception):
                 self._sample((steps.track if steps else self._track).ident, due)
                 # A thousandth of the time goes to the copies, and more only while the run is young.
-                if due - saved > max(min(2000 * saving, age / 4), 0.05) and not self._is_done:
+                if due - saved > max(min(2000 * saving, age / 4), 0.05):
                     with_events = due - traced > max(min(2000 * tracing, age), 0.5)
                     spent = time.thread_time()
-                    self._write(with_events)
+                    with self.recorder.timeline.settled():
+                        if not self._is_done:
+                            self._write(with_events)
                     saved, spent = due, time.thread_time() - spent
                     traced, tracing = (due, spent) if with_events else (traced, tracing)
                     saving = saving if with_events else spent
@@ -96,7 +97,7 @@ class Watch:
         self.samples.count(track, kind, due, self.recorder.steps_done)
 
     def _write(self, with_events: bool, lines: list[str] | None = None) -> None:
-        with self._writing, self.recorder.timeline.settled(), suppress(OSError):
+        with self.recorder.timeline.settled(), suppress(OSError):
             state = {"is_script": self._is_script, "is_whole": self._is_done, "lines": lines or []}
             parts: dict[str, Any] = {"record": self._record() | state}
             parts |= {"events": self.recorder.timeline.kept_events()} if with_events else {}
@@ -118,7 +119,7 @@ class Watch:
             seconds = max(seconds - sum(outside.values()), 0)
         shares = self.samples.shares(count)
         for name, share in shares.items():
-            rows.append(sampled_row(name, share * seconds))
+            rows.append(self.samples.row(name, share * seconds))
             if name in CAUSES and count:
                 hooked = record["causes"].get(name, 0)
                 record["causes"][name] = hooked + share * seconds
