@@ -358,3 +358,19 @@ def test_refusals(model, own, message, bases, tmp_path):
     model = {key: bases.get(x, x) if key == "path" else x for key, x in model.items()}
     with pytest.raises(ws.InputError, match=message):
         runs.train(tmp_path, model=model, task=own)
+
+
+def test_a_classifiers_texts_are_grouped_by_their_length(real, tmp_path):
+    rows = [{"text": "a " * (1 + n % 4 * 3), "label": n % 2} for n in range(32)]
+    masks = []
+
+    class Watched(ws.Classification):
+        def forward(self, model, batch):
+            masks.append(batch[0]["attention_mask"])
+            return super().forward(model, batch)
+
+    loaders = {"train": {"batch_size": 8, "group_by_length": True}}
+    model = {"type": "text_encoder", "path": real["bert"]}
+    ws.train(model=model, task=Watched(rows), loaders=loaders, stop={"max_epochs": 1}, out=tmp_path)
+    assert len({mask.shape[1] for mask in masks}) == 4
+    assert all(mask.all() for mask in masks)

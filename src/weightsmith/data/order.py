@@ -15,7 +15,7 @@ from weightsmith.config.libraries import classes_in
 from weightsmith.data.randomness import HeldGenerators, Stream, derive, seed_host
 from weightsmith.data.settings import LoaderSettings
 from weightsmith.data.splits import Phase, column
-from weightsmith.errors import InputError
+from weightsmith.errors import InputError, warn
 
 _BATCHES_SORTED_TOGETHER = 50
 _MOST_DRAWS_PER_SAMPLE = 1000
@@ -84,7 +84,13 @@ class Order:
                 return 0
 
         seed_host(derive(self._seed, Stream.ORDER))
-        return np.array([length(index) for index in range(len(self._dataset))])
+        lengths = np.array([length(index) for index in range(len(self._dataset))])
+        if not lengths.any():
+            warn(
+                "`group_by_length` has no effect, as no sample has a length. Remove it, or define "
+                "the task's `length`."
+            )
+        return lengths
 
     def _sampled(self, sampler: Iterable[Any], epoch: int, key: int) -> list[Indices]:
         seed_host(key)

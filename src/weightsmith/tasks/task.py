@@ -161,11 +161,7 @@ class Task(Hook):
 
     def length(self, sample: Any) -> int:
         """What `group_by_length` sorts by: characters of text, or an array's first axis."""
-        if isinstance(sample, Mapping | tuple):
-            return sum(map(self.length, sample.values() if isinstance(sample, Mapping) else sample))
-        if isinstance(sample, list) and sample and isinstance(sample[0], Mapping):
-            return sum(map(self.length, sample))
-        return len(sample) if isinstance(sample, str | list) or np.ndim(sample) else 0
+        return _length(sample)
 
     def _use_metrics(self, metrics: Sequence[Metric]) -> None:
         if not self._metric_names:
@@ -256,3 +252,11 @@ class Task(Hook):
     def __getstate__(self) -> dict[str, Any]:
         """A spawned worker needs the task, but not the run and its model."""
         return {name: value for name, value in vars(self).items() if name != "run"}
+
+
+def _length(value: Any) -> int:
+    if isinstance(value, Mapping | tuple):
+        return sum(map(_length, value.values() if isinstance(value, Mapping) else value))
+    if isinstance(value, list) and value and isinstance(value[0], Mapping):
+        return sum(map(_length, value))
+    return len(value) if isinstance(value, str | list) or np.ndim(value) else 0
