@@ -70,6 +70,11 @@ def _recipe(
     entries = [{"model": reference(model), "parameters": {}} for model in models]
     if "weight" in method.key_names() and "weight" not in settings:
         parameters.setdefault("weight", 1.0)
+    if (statistics := settings.pop("statistics", None)) is not None:
+        if not isinstance(statistics, list | tuple) or len(statistics) != len(entries):
+            raise InputError("`statistics` is a list, with a folder for each model.")
+        for entry, own in zip(entries, statistics, strict=True):
+            entry["statistics"] = reference(own)
     for keyword, value in settings.items():
         key = keyword.removesuffix("_")
         if key not in method.key_names():

@@ -19,7 +19,7 @@ def references(recipe: Recipe) -> Iterator[tuple[Reference, Keys, bool]]:
     """Each mention of a model, its place, and whether the model is merged there."""
     for part, keys in parts(recipe):
         for name in type(part).model_fields:
-            if isinstance(value := getattr(part, name), Reference):
+            if isinstance(value := getattr(part, name), Reference) and name != "statistics":
                 merged = isinstance(part, ModelEntry | Slice) or name == "base_model"
                 yield value, (*keys, name), merged
 
@@ -55,6 +55,16 @@ class Cast:
         self.base = self[stage.recipe.base_model] if stage.recipe.base_model else None
         self.headed = self.merged  # those whose heads take part
         self.donor = self.merged[0]  # gives the config, the tokenizer and the tensor names
+        self.statistics: dict[Reference, Checkpoint] = {}
+        for part, keys in parts(stage.recipe):
+            if isinstance(part, ModelEntry) and part.statistics:
+                with findings.collecting(stage.document.where(*keys, "statistics")):
+                    self.statistics[part.statistics] = loader.load(part.statistics.model, None)
+
+    @property
+    def checkpoints(self) -> list[Checkpoint]:
+        """All that the stage reads."""
+        return [*(model.checkpoint for model in self.everyone), *self.statistics.values()]
 
     def __getitem__(self, reference: Reference) -> Model:
         return self._by_reference[reference]

@@ -14,7 +14,8 @@ from weightsmith.merging.architecture.model import Model
 from weightsmith.merging.planning.plan import Plan
 from weightsmith.merging.planning.stage import StagePlan
 from weightsmith.merging.planning.tensors import Outcome
-from weightsmith.text import table
+from weightsmith.text import brief_seconds, table
+from weightsmith.merging.estimates import estimate
 from weightsmith.weights.engine import running
 from weightsmith.weights.naming import natural_order
 from weightsmith.weights.output.layout import Layout
@@ -28,8 +29,11 @@ def preview(plan: Plan, out: Path, shard_size: int) -> list[str]:
                 lines += [*found, ""]
     layout = Layout(plan.checkpoint, shard_size)
     elements = sum(place.tensor.size for place in layout.places.values())
+    guess = estimate(plan)
     with running() as engine:
-        memory = f"at most {format_size(engine.settings.max_memory)}"
+        memory = f"at most {format_size(guess.most_memory)}"
+        if guess.least_memory < guess.most_memory:
+            memory += f", or with one tensor at a time {format_size(guess.least_memory)}"
         memory += f", on {counted(engine.threads, 'thread')} ({engine.backend.name} kernels)"
     tensors = f"{len(layout.places):,}, with {elements:,} elements, mostly {plan.checkpoint.dtype}"
     rows = [
@@ -37,6 +41,7 @@ def preview(plan: Plan, out: Path, shard_size: int) -> list[str]:
         ("Size", format_size(layout.size)),
         ("Files", listing(sorted(layout.files), 12)),
         ("Memory", memory),
+        ("Time", f"roughly {brief_seconds(guess.seconds)}, if the disk keeps up"),
     ]
     return [*lines, f"Output to {out} (not written: this is a dry run)", *table(rows)]
 

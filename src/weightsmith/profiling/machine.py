@@ -24,6 +24,14 @@ def usable_cores() -> int:
     return cores
 
 
+def memory_bytes() -> int:
+    """The machine's, within this container's quota."""
+    memory = os.sysconf("SC_PHYS_PAGES") * resource.getpagesize()
+    with suppress(OSError, ValueError), open("/sys/fs/cgroup/memory.max") as file:
+        memory = min(memory, int(file.read()))
+    return memory
+
+
 def resident_bytes() -> int:
     """The memory in use now, or where that is not told, the most so far."""
     with suppress(OSError), open("/proc/self/statm", "rb", buffering=0) as file:

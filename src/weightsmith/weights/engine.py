@@ -29,6 +29,7 @@ LARGEST_SHARE = 64_000_000  # more would not be faster
 class Settings:
     threads: int | None = None
     max_memory: int = 256_000_000
+    is_limit_given: bool = False
     backend: Backend | None = None
     # Results depend on neither of these.
     block_bytes: int = 16 << 20  # of the buffers that Python fills or reads between kernel calls
@@ -70,6 +71,7 @@ def limits(
         changes["threads"] = threads
     if max_memory is not None:
         changes["max_memory"] = parse_size(max_memory)
+        changes["is_limit_given"] = True
         if changes["max_memory"] < (least := RESERVED_BYTES + SMALLEST_SHARE):
             raise InputError(
                 f"A memory limit of {format_size(changes['max_memory'])} is too small. "

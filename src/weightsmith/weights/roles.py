@@ -41,6 +41,7 @@ _TOKEN_EMBEDDING = re.compile(
     r"(?:^|\.)(?:embed_tokens|word_embeddings|wte|embed_in|tok_embeddings|token_embedding|shared"
     r"|tokens_embed|backbone\.embeddings?)\.weight$"
 )
+_TABLE = re.compile(r"(?:^|\.)(?:\w*embed\w*|wpe)(?:\.weight)?$")
 _TOKEN_HEAD = re.compile(
     r"(?:^|\.)(?:lm_head|lm_head\.decoder|embed_out|proj_out|output_layer|vocab_projector"
     r"|predictions|predictions\.decoder|generator_lm_head|^output|^decoder)\.(?:weight|bias)$"
@@ -72,6 +73,12 @@ def role_of(name: str, given: Mapping[str, str] | None = None) -> Role | None:
 
 def is_token_embedding(name: str) -> bool:
     return not _WITHIN_LAYER.search(name) and _TOKEN_EMBEDDING.search(core_name(name)) is not None
+
+
+def is_embedding(name: str) -> bool:
+    """Whether it has a row for each token or position, as a table or as a head."""
+    is_table = _TABLE.search(name) is not None and not _WITHIN_LAYER.search(name)
+    return is_table or is_token_embedding(name) or is_token_head(name)
 
 
 def is_token_head(name: str) -> bool:

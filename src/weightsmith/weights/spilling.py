@@ -23,7 +23,7 @@ class Spool:
     def __init__(self) -> None:
         import tempfile
 
-        with _explained(), tempfile.TemporaryFile() as file:
+        with explained(), tempfile.TemporaryFile() as file:
             self._handle = Handle(os.dup(file.fileno()), "a temporary file")
         self._size = 0
         self._lock = threading.Lock()
@@ -33,13 +33,13 @@ class Spool:
         with self._lock:
             extent = Extent(self._handle, self._size, tensor.dtype.itemsize)
             self._size += tensor.nbytes
-        with _explained():
+        with explained():
             write_tensor(tensor, extent, lambda count: None)
         return _Kept(tensor, extent)
 
 
 @contextmanager
-def _explained() -> Iterator[None]:
+def explained() -> Iterator[None]:
     try:
         yield
     except OSError as error:

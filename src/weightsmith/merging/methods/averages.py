@@ -81,6 +81,19 @@ def _reach(grams: Array) -> Array:
     return np.asarray(count * agreement / np.where(np.abs(divisor) < 1e-6, np.inf, divisor))
 
 
+class Expo(Method):
+    """ExPO: goes on past a tuned model, or past the mean of several, away from the base.
+
+    `M + alpha · (M - B)`, where `M` is that model.
+    """
+
+    alpha: float = Field(0.3, description="How far, as a share of the way from the base.")
+
+    def merge(self, inputs: Inputs) -> LazyTensor:
+        share = (1 + self.alpha) / len(inputs.models)
+        return inputs.from_base(weighted_sum(inputs.deltas, [share] * len(inputs.models)))
+
+
 class Passthrough(Method):
     """Copies its one input. With `slices`, it stacks layers into a deeper or shallower model."""
 

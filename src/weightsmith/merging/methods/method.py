@@ -12,6 +12,8 @@ from weakref import WeakKeyDictionary
 
 from weightsmith.config.choices import Choice
 from weightsmith.config.spec import Spec
+from weightsmith.merging.statistics import Kind, Statistic
+from weightsmith.weights.whole import Cost
 from weightsmith.weights.engine import Engine, Once, current_engine, remembered
 from weightsmith.weights.tensor import LazyTensor, ancestry
 
@@ -58,6 +60,13 @@ class Inputs:
     owners: Sequence[Hashable]  # which model each comes from
     seed: int
     whole_model: WholeModel
+    is_transposed: bool = False  # a matrix that is stored as [inputs, outputs]
+    statistics: Sequence[Statistic] = ()  # one for each model, unless any lacks one
+
+    @property
+    def identity(self) -> Hashable:
+        """The same in each merge of these very tensors."""
+        return self.base, *self.models, *self.statistics
 
     @property
     def deltas(self) -> Sequence[LazyTensor]:
@@ -86,10 +95,16 @@ class Method(Spec):
     fewest: ClassVar[int] = 0  # models, besides a base that is not an ordinary input
     most: ClassVar[int | None] = None
     sweeps: ClassVar[int] = 1  # how often it usually reads its inputs
+    needs_data: ClassVar[bool] = False  # so that only an experiment can run it
+    statistics: ClassVar[Kind | None] = None  # that it needs of each model
 
     @abstractmethod
     def merge(self, inputs: Inputs) -> LazyTensor:
         """Called once the tensor is needed, so it may take statistics. There is a model or more."""
+
+    def cost(self, inputs: Inputs) -> Cost:
+        """What it needs to work on this tensor whole, if it does. It reads nothing."""
+        return Cost()
 
     def doubts(self, models: int) -> Iterator[str]:
         """Settings that are allowed, but unlikely to do what their author meant."""

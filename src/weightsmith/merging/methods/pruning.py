@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from weightsmith.weights.selection import Cut, find_cuts, find_joint_cuts
+from weightsmith.merging.methods.method import Inputs
+from weightsmith.weights.shelf import reused
 from weightsmith.weights.statistics import absolute_sums
 from weightsmith.weights.steps import Tensors
 
@@ -15,20 +17,23 @@ def _kept(density: float, size: int) -> int:
     return max(1, int(density * size)) if density > 0 else 0
 
 
-def keep_largest(deltas: Tensors, densities: Sequence[float]) -> Tensors:
-    cuts = find_cuts(deltas, [_kept(density, deltas[0].size) for density in densities])
+def keep_largest(inputs: Inputs, densities: Sequence[float]) -> Tensors:
+    deltas = inputs.deltas
+    counts = [_kept(density, deltas[0].size) for density in densities]
+    cuts = reused((inputs.identity, "largest", *counts), lambda: find_cuts(deltas, counts))
     return [cut.choose(delta, delta) for delta, cut in zip(deltas, cuts, strict=True)]
 
 
-def keep_band(deltas: Tensors, densities: Sequence[float], gammas: Sequence[float]) -> Tensors:
+def keep_band(inputs: Inputs, densities: Sequence[float], gammas: Sequence[float]) -> Tensors:
     """Keep the largest elements but for a share of outliers, which gives way if both do not fit."""
-    size = deltas[0].size
+    deltas, size = inputs.deltas, inputs.deltas[0].size
     counts: list[int] = []
     for density, gamma in zip(densities, gammas, strict=True):
         kept = size + 1 if density >= 1 else max(0, int(density * size))
         outliers = max(0, min(int(gamma * size), size - kept))
         counts += outliers, outliers + kept
-    cuts = find_cuts([delta for delta in deltas for _ in range(2)], counts)
+    twice = [delta for delta in deltas for _ in range(2)]
+    cuts = reused((inputs.identity, "band", *counts), lambda: find_cuts(twice, counts))
     bands = zip(deltas, cuts[::2], cuts[1::2], strict=True)
     return [top.choose(delta, 0, bottom.choose(delta, delta)) for delta, top, bottom in bands]
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Sequence
 from enum import auto
+from functools import partial
 from typing import Annotated, Self
 
 from pydantic import Field, model_validator
@@ -17,8 +18,13 @@ from weightsmith.merging.methods.pruning import (
     restore_l1_norms,
 )
 from weightsmith.weights.selection import Cut
+from weightsmith.weights.shelf import reused
 from weightsmith.weights.steps import (
     Tensors,
+    absolute,
+    clamp,
+    total,
+    where_larger,
     agreeing_sum,
     keep_by_rank,
     keep_randomly,
@@ -76,6 +82,41 @@ class TaskArithmetic(_TaskVectors):
         return self.add_sum(inputs, inputs.deltas)
 
 
+class MagMax(Method):
+    """MagMax: each element takes the delta of the largest magnitude, the last among equals."""
+
+    weight: PerModel = Field((1.0,), description="Scales the model's delta beforehand.")
+    lambda_: float = Field(0.5, alias="lambda", description="Scales the combined delta.")
+
+    def merge(self, inputs: Inputs) -> LazyTensor:
+        largest, *others = (w * x for w, x in zip(self.weight, inputs.deltas, strict=True))
+        for other in others:
+            largest = where_larger(clamp(absolute(largest) - absolute(other), 0), 0, largest, other)
+        return inputs.from_base(self.lambda_ * largest)
+
+
+class Consensus(Method):
+    """TALL masks with consensus: task arithmetic, on the elements that matter to several models.
+
+    With `S = Σ wᵢDᵢ`, an element matters to a model where `|wᵢDᵢ| > threshold · |S - wᵢDᵢ|`.
+    """
+
+    weight: PerModel = Field((1.0,), description="The weight of the model's delta.")
+    threshold: PerModel = Field((0.4,), description="A higher one makes the model's mask sparser.")
+    votes: int = Field(2, ge=0, description="To how many it must matter, or to all if fewer.")
+    lambda_: float = Field(0.3, alias="lambda", description="Scales the combined delta.")
+
+    def merge(self, inputs: Inputs) -> LazyTensor:
+        deltas = [w * x for w, x in zip(self.weight, inputs.deltas, strict=True)]
+        whole = total(deltas)
+        masks = [
+            where_larger(clamp(absolute(x) - threshold * absolute(whole - x), 0), 0, 1)
+            for x, threshold in zip(deltas, self.threshold, strict=True)
+        ]
+        kept = where_larger(total(masks) + 1, min(self.votes, len(masks)), whole)
+        return inputs.from_base(self.lambda_ * kept)
+
+
 class Trim(Choice):
     TENSOR = auto()
     MODEL = auto()
@@ -96,7 +137,7 @@ class Ties(_Thinning):
 
     def merge(self, inputs: Inputs) -> LazyTensor:
         if self.trim is Trim.TENSOR:
-            trimmed = keep_largest(inputs.deltas, self.density)
+            trimmed = keep_largest(inputs, self.density)
         else:
             cuts = inputs.whole_model.statistic(_whole_model_cuts)
             trimmed = [cuts[inputs, i].choose(x, x) for i, x in enumerate(inputs.deltas)]
@@ -113,7 +154,9 @@ def _whole_model_cuts(members: Sequence[tuple[Method, Inputs]]) -> dict[tuple[In
     cuts: dict[tuple[Inputs, int], Cut] = {}
     for (_, density), places in groups.items():
         deltas = [inputs.deltas[index] for inputs, index in places]
-        cuts.update(zip(places, joint_cuts(deltas, density), strict=True))
+        identity = density, *((inputs.identity, index) for inputs, index in places)
+        found = reused(identity, partial(joint_cuts, deltas, density))
+        cuts.update(zip(places, found, strict=True))
     return cuts
 
 
@@ -159,7 +202,7 @@ class _Band(_Thinning):
     gamma: PerModel = Field((0.01,), description="The share of largest elements to leave out.")
 
     def band(self, inputs: Inputs) -> Tensors:
-        return self.rescaled(inputs, keep_band(inputs.deltas, self.density, self.gamma))
+        return self.rescaled(inputs, keep_band(inputs, self.density, self.gamma))
 
 
 class Breadcrumbs(_Band):

@@ -17,7 +17,9 @@ from weightsmith.merging.recipe.reading import read_stages
 from weightsmith.merging.record import record_files
 from weightsmith.weights.checkpoint import Checkpoint
 from weightsmith.weights.comparing import equal, look_equal
-from weightsmith.weights.engine import configured
+from weightsmith.weights.engine import configured, running
+from weightsmith.weights.whole import room_for
+from weightsmith.merging.methods import METHODS
 from weightsmith.weights.loading import Loader
 from weightsmith.weights.locations import Location
 from weightsmith.weights.spilling import spilled
@@ -64,11 +66,27 @@ def plan_merge(
         with configured(check_finite=False):  # the merge itself will name the tensor
             same = look_equal if dry_run else equal
             check_kinship(plan.cast.merged, plan.cast.base, same, findings)
+    for plan in plans:
+        _check_means(plan, are_stand_ins, findings)
     findings.report()
     result = plans[-1].checkpoint
     files = {Path(document.label).absolute() for document in documents if document.folder}
     inputs = result.inputs | files
     return Plan(plans, replace(result, locations=(), record=record_files(plans), inputs=inputs))
+
+
+def _check_means(plan: StagePlan, is_trial: bool, findings: Findings) -> None:
+    """Whether the stage has the data and the memory that it needs."""
+    name, where = plan.stage.recipe.merge_method, plan.stage.document.where("merge_method")
+    if METHODS[name].needs_data and not is_trial:
+        findings.fault(
+            f"{where}: {name} needs the tasks' data. List it under `merges` in an experiment, for "
+            "`weightsmith run`."
+        )
+    largest = max(plan.outcomes, key=lambda outcome: outcome.cost.memory, default=None)
+    if largest and largest.cost.memory:
+        with findings.collecting(where), running() as engine:
+            room_for(largest.cost, engine, f"Merging {largest.name} whole")
 
 
 def _overridden(data: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:

@@ -41,6 +41,7 @@ class Source:
     model: Model
     level: Level
     layers: range = range(0)  # in a slice
+    statistics: Reference | None = None
 
 
 @dataclass(eq=False)
@@ -275,7 +276,11 @@ class Segmenter:
                 self._findings.note(f"{where}: This is the base model, spelt in another way.")
             seen.add(key)
         return [
-            Source(self._cast[entry.model], Level(entry.parameters, (*keys, number)))
+            Source(
+                self._cast[entry.model],
+                Level(entry.parameters, (*keys, number)),
+                statistics=entry.statistics,
+            )
             for number, entry in enumerate(entries)
         ]
 

@@ -84,7 +84,7 @@ def plan_stage(
         files,
         name=recipe.name
         or f"the {recipe.merge_method} merge of {counted(len(cast.merged), 'model')}",
-        inputs=frozenset().union(*(model.checkpoint.inputs for model in cast.everyone)),
+        inputs=frozenset().union(*(each.inputs for each in cast.checkpoints)),
     )
     return StagePlan(stage, cast, outcomes, checkpoint)
 

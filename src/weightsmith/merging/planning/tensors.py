@@ -18,6 +18,9 @@ from weightsmith.merging.planning.parameters import Resolver
 from weightsmith.merging.planning.segments import Segment, Source, Task
 from weightsmith.merging.recipe.reading import Stage
 from weightsmith.merging.recipe.references import Reference
+from weightsmith.merging.statistics import Statistic, read_statistics
+from weightsmith.weights.adapters.names import conv1d_weights
+from weightsmith.weights.whole import Cost
 from weightsmith.weights.dtypes import DType, promote
 from weightsmith.weights.expressions import Deferred
 from weightsmith.weights.naming import core_name
@@ -37,6 +40,7 @@ class Outcome:
     remark: str = ""  # what happens to it, unless it is merged from all the inputs
     method: Method | None = None
     inputs: Sequence[tuple[Model, str]] = ()  # without the base
+    cost: Cost = Cost()
 
 
 class TensorMaker:
@@ -57,6 +61,8 @@ class TensorMaker:
         self._whole_model = WholeModel()
         self._made: dict[Hashable, LazyTensor] = {}
         self._rules_used: set[int] = set()
+        self._transposed = conv1d_weights(cast.donor.tensors)
+        self._statistics: dict[Source, dict[str, Statistic]] = {}
 
     def make(self, task: Task) -> Outcome:
         for number, rule in enumerate(self._recipe.tensors):
@@ -164,20 +170,43 @@ class TensorMaker:
         if method is None:
             return Outcome(task.name, None)
 
+        statistics = [self._statistics_of(source).get(task.input_names[source]) for source in experts]
+        inputs = Inputs(
+            task.name,
+            present[segment.base] if segment.base else None,
+            [present[source] for source in experts],
+            [source.model for source in experts],
+            self._recipe.seed,
+            self._whole_model,
+            task.input_names[lead] in self._transposed,
+            [x for x in statistics if x and all(statistics)],
+        )
+
         def defer() -> LazyTensor:
-            inputs = Inputs(
-                task.name,
-                present[segment.base] if segment.base else None,
-                [present[source] for source in experts],
-                [source.model for source in experts],
-                self._recipe.seed,
-                self._whole_model,
-            )
             self._whole_model.members.append((method, inputs))
-            return Deferred(xs[0].shape, dtype, xs, partial(_compute, method, inputs, dtype))
+            reads = [*xs, *(x.tensor for x in inputs.statistics)]
+            return Deferred(xs[0].shape, dtype, reads, partial(_compute, method, inputs, dtype))
 
         used = [(source.model, task.input_names[source]) for source in experts]
-        return Outcome(task.name, self._once(task, [*xs, method], defer), remark, method, used)
+        tensor = self._once(task, [*xs, method], defer)
+        return Outcome(task.name, tensor, remark, method, used, method.cost(inputs))
+
+    def _statistics_of(self, source: Source) -> dict[str, Statistic]:
+        if source not in self._statistics:
+            self._statistics[source], kind = {}, self._method.statistics
+            where, method = self._where(*source.level.keys), self._recipe.merge_method
+            if source.statistics and not kind:
+                self._findings.doubt(f"{where}: `statistics` is ignored, as {method} uses none.")
+            elif kind and not source.statistics:
+                self._findings.fault(
+                    f"{where}: {method} needs `statistics` beside each `model`. An experiment "
+                    "gathers them: list the method under its `merges`, for `weightsmith run`."
+                )
+            elif kind and source.statistics and source.statistics in self._cast.statistics:
+                stored = self._cast.statistics[source.statistics]
+                with self._findings.collecting(where):
+                    self._statistics[source] = read_statistics(stored, kind, source.model.tensors)
+        return self._statistics[source]
 
     def _report_lacking(self, task: Task, lacking: Sequence[Source], action: str) -> None:
         for source in lacking:

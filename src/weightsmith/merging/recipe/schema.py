@@ -55,6 +55,7 @@ class Part(Spec):
 class ModelEntry(Part):
     model: ModelReference
     parameters: Parameters = Field(default_factory=dict)
+    statistics: ModelReference | None = None  # not in mergekit's language
 
 
 class Source(ModelEntry):

@@ -1,0 +1,43 @@
+"""How long a planned merge will take, and in how much memory."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from weightsmith.merging.planning.plan import Plan
+from weightsmith.weights.engine import running
+from weightsmith.weights.whole import room_for, seconds_for
+
+_BYTES_A_SECOND = 1e9  # for each thread, from the page cache; a slower disk sets its own pace
+_FASTEST = 4e9
+
+
+class Estimate(NamedTuple):
+    streaming_seconds: float
+    algebra_seconds: float  # which a search does not spend again for another `lambda`
+    least_memory: int  # of the whole process
+    most_memory: int
+
+    @property
+    def seconds(self) -> float:
+        return self.streaming_seconds + self.algebra_seconds
+
+
+def estimate(plan: Plan) -> Estimate:
+    outcomes = [outcome for stage in plan.stages for outcome in stage.outcomes if outcome.tensor]
+    moved = sum(
+        x.tensor.nbytes * (1 + (len(x.inputs) + 1) * (x.method.sweeps if x.method else 1))
+        for x in outcomes
+        if x.tensor
+    )
+    largest = max((outcome.cost for outcome in outcomes), key=lambda cost: cost.memory)
+    with running() as engine:
+        least = most = engine.settings.max_memory
+        streaming, algebra = moved / min(engine.threads * _BYTES_A_SECOND, _FASTEST), 0.0
+        if largest.memory:
+            algebra = seconds_for((outcome.cost for outcome in outcomes), engine.threads)
+        if largest.memory and not engine.settings.is_limit_given:
+            each = largest.memory + (engine.threads - 1) * largest.memory_of_a_part
+            least += largest.memory
+            most += min(engine.threads * each, room_for(largest, engine, "The merge"))
+    return Estimate(streaming, algebra, least, most)

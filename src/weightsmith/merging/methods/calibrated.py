@@ -1,0 +1,96 @@
+"""Methods that weigh the models by statistics from data."""
+
+from __future__ import annotations
+
+import numpy as np
+from pydantic import Field
+
+from weightsmith.merging.methods.method import Inputs, Method, PerModel
+from weightsmith.merging.statistics import Kind
+from weightsmith.weights.arrays import ArrayTensor
+from weightsmith.weights.dtypes import Array
+from weightsmith.weights.shelf import reused
+from weightsmith.weights.steps import total, unrounded, weighted_sum
+from weightsmith.weights.tensor import LazyTensor
+from weightsmith.weights.whole import Cost, part_reader, turn
+
+_RIDGE = 1e-6  # of the mean of the diagonal
+
+
+class _Calibrated(Method):
+    weight: PerModel = Field((1.0,), description="The model's say. It must be above zero.")
+    lambda_: float = Field(1.0, alias="lambda", description="Scales the combined delta.")
+
+    def model_post_init(self, context: object) -> None:
+        if min(self.weight, default=1) <= 0:
+            raise ValueError(f"The weights {list(self.weight)} should all be above zero.")
+
+    def mean(self, inputs: Inputs) -> LazyTensor:
+        return weighted_sum(inputs.deltas, [w / sum(self.weight) for w in self.weight])
+
+
+class Fisher(_Calibrated):
+    """Averages each weight by how much each model's outputs depend on it.
+
+    `B + λ Σ wᵢ(Fᵢ + ε)Dᵢ / Σ wᵢ(Fᵢ + ε)`, where `Fᵢ` is the diagonal of the Fisher information,
+    scaled to a mean of 1 over the model. What no task uses is averaged.
+    """
+
+    statistics = Kind.FISHER
+
+    epsilon: float = Field(1e-6, ge=1e-30, description="A larger one is nearer to the average.")
+
+    def merge(self, inputs: Inputs) -> LazyTensor:
+        if not inputs.statistics:
+            return inputs.from_base(self.lambda_ * self.mean(inputs))
+        pairs = zip(self.weight, inputs.statistics, strict=True)
+        says = [weight * (x.tensor + self.epsilon) for weight, x in pairs]
+        weighted = total([say * delta for say, delta in zip(says, inputs.deltas, strict=True)])
+        return inputs.from_base(self.lambda_ * (weighted / total(says)))
+
+
+class RegMean(_Calibrated):
+    """Gives each linear layer the outputs that are nearest to each model's, on that one's inputs.
+
+    `B + λ (Σ wᵢDᵢGᵢ)(Σ wᵢGᵢ)⁻¹`, where `Gᵢ` is the mean Gram matrix of the layer's inputs, with all
+    but its diagonal times `alpha`. Convolutions count as linear layers. Directions that no input
+    has, unused layers and all other tensors are averaged.
+    """
+
+    statistics = Kind.GRAM
+
+    alpha: float = Field(0.9, ge=0, le=1, description="How far to trust the correlations.")
+
+    def merge(self, inputs: Inputs) -> LazyTensor:
+        delta = self.mean(inputs)
+        if inputs.statistics:
+            key = inputs.identity, self.model_copy(update={"lambda_": 1.0})
+            delta = delta + ArrayTensor(reused(key, lambda: self._correction(inputs)))
+        return inputs.from_base(self.lambda_ * delta)
+
+    def cost(self, inputs: Inputs) -> Cost:
+        if not inputs.statistics:
+            return Cost()
+        side, size = inputs.statistics[0].tensor.shape[0], inputs.models[0].size
+        return Cost(32 * side**2 + 40 * size, 0, side * (2 * side**2 + 4 * size * len(self.weight)))
+
+    def _correction(self, inputs: Inputs) -> Array:
+        """What the solution has beside the mean. A ridge keeps that at zero where nothing says."""
+        mean, first, shape = self.mean(inputs), inputs.statistics[0], inputs.models[0].shape
+        side, size = first.tensor.shape[0], mean.size
+        readers = [
+            (part_reader(delta - mean), part_reader(weight * x.tensor))
+            for delta, weight, x in zip(inputs.deltas, self.weight, inputs.statistics, strict=True)
+        ]
+        with turn(self.cost(inputs), "Solving for it"):
+            grams, target = np.zeros((side, side)), np.zeros((side, size // side))
+            for read_delta, read_gram in readers:
+                gram, delta = read_gram(0, side**2).reshape(side, side), read_delta(0, size)
+                diagonal, gram = gram.diagonal().copy(), self.alpha * gram.astype(np.float64)
+                np.fill_diagonal(gram, diagonal)
+                grams += gram
+                delta = delta.reshape(side, -1) if first.is_transposed else delta.reshape(-1, side).T
+                target += gram @ delta
+            np.fill_diagonal(grams, grams.diagonal() + (_RIDGE * grams.diagonal().mean() or 1))
+            solved = np.linalg.solve(grams, target).astype(unrounded(mean).dtype.storage)
+        return np.ascontiguousarray(solved if first.is_transposed else solved.T).reshape(shape)

@@ -1,0 +1,142 @@
+"""What the methods that work on whole matrices share: which tensors are matrices, and the rest."""
+
+from __future__ import annotations
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Annotated
+
+import numpy as np
+from pydantic import Field
+
+from weightsmith.errors import NonFiniteError
+from weightsmith.merging.methods.method import Inputs, Method, PerModel
+from weightsmith.weights.arrays import ArrayTensor
+from weightsmith.weights.dtypes import Array, DType, promote
+from weightsmith.weights.linear_algebra import factoring_operations
+from weightsmith.weights.roles import is_embedding
+from weightsmith.weights.shelf import reused
+from weightsmith.weights.statistics import dots
+from weightsmith.weights.steps import constant, weighted_sum
+from weightsmith.weights.tensor import LazyTensor
+from weightsmith.weights.whole import Cost, Turn, part_reader, turn
+from weightsmith.weights.workers import Result
+
+Embeddings = Annotated[bool, Field(description="Take embeddings and token heads as matrices.")]
+
+
+@dataclass(frozen=True)
+class Deltas:
+    """One matrix of each model that changed it, as [outputs, inputs], read when it is needed."""
+
+    readers: Sequence[Callable[[], Array]]
+    weights: Sequence[float]
+    shape: tuple[int, int]
+    floor: float  # a singular value up to this may be the rounding of the weights
+    turn: Turn
+    identity: tuple[object, ...]
+
+    def __len__(self) -> int:
+        return len(self.readers)
+
+    def __iter__(self) -> Iterator[Array]:
+        """With their weights."""
+        for read, weight in zip(self.readers, self.weights, strict=True):
+            matrix = read()
+            matrix *= weight
+            yield matrix
+
+    def total(self) -> Array:
+        total = next(matrices := iter(self))
+        for matrix in matrices:
+            total += matrix
+        return total
+
+    def each(self, function: Callable[[Array], Result]) -> list[Result]:
+        """Of each, without its weight, side by side."""
+        return list(self.turn.map(lambda read: function(read()), self.readers))
+
+
+class MatrixMethod(Method):
+    weight: PerModel = Field((1.0,), description="Scales the model's delta beforehand.")
+    lambda_: float = Field(1.0, alias="lambda", description="Scales the combined delta.")
+    embeddings: Embeddings = True
+    convolutions: bool = Field(True, description="Take a kernel as outputs by all the rest.")
+
+    @abstractmethod
+    def combine(self, deltas: Deltas) -> Array:
+        """There is one at least."""
+
+    def merge(self, inputs: Inputs) -> LazyTensor:
+        return inputs.from_base(self.lambda_ * self.delta(inputs))
+
+    def otherwise(self, inputs: Inputs) -> LazyTensor:
+        """The delta of a tensor that is not taken as a matrix."""
+        return weighted_sum(inputs.deltas, [w / len(self.weight) for w in self.weight])
+
+    def operations(self, rows: int, columns: int, models: int) -> float:
+        return (models + 2) * factoring_operations(rows, columns)
+
+    def gram_side(self, rows: int, columns: int) -> int:
+        return min(rows, columns)
+
+    def cost(self, inputs: Inputs) -> Cost:
+        if (stack := self._stack(inputs)) is None:
+            return Cost()
+        count, (rows, columns) = stack[0], stack[:0:-1] if inputs.is_transposed else stack[1:]
+        size = promote([inputs.models[0].dtype, DType.float32]).itemsize * rows * columns
+        part = 2 * size + 40 * self.gram_side(rows, columns) ** 2
+        operations = count * self.operations(rows, columns, len(inputs.models))
+        return Cost(part + (3 + count) * size, part, operations)
+
+    def delta(self, inputs: Inputs) -> LazyTensor:
+        if (stack := self._stack(inputs)) is None:
+            return self.otherwise(inputs)
+        key = inputs.identity, self.model_copy(update={"lambda_": 1.0})
+        values = reused(key, partial(self._combined, inputs, *stack))
+        return constant(0, inputs.models[0]) if values is None else ArrayTensor(values)
+
+    def _stack(self, inputs: Inputs) -> tuple[int, int, int] | None:
+        """How many matrices the tensor holds, and their stored shape."""
+        shape = inputs.models[0].shape
+        while len(shape) > 2 and shape[0] == 1:
+            shape = shape[1:]
+        is_stacked = len(shape) == 3 and "experts" in inputs.name
+        is_kernel = len(shape) > 2 and not is_stacked
+        is_wanted = self.convolutions if is_kernel else self.embeddings
+        if len(shape) < 2 or (not is_wanted and (is_kernel or is_embedding(inputs.name))):
+            return None
+        count, rows, *rest = shape if is_stacked else (1, *shape)
+        sides = rows, math.prod(rest)
+        return (count, *sides) if min(sides) >= self.least_side(len(inputs.models)) else None
+
+    def least_side(self, models: int) -> int:
+        return 2
+
+    def _combined(self, inputs: Inputs, count: int, rows: int, columns: int) -> Array | None:
+        assert inputs.base is not None
+        *squares, of_base = dots([(x, x) for x in (*inputs.deltas, inputs.base)])
+        if not np.isfinite(squares).all():
+            raise NonFiniteError("A matrix with a NaN or an infinity cannot be factored.")
+        if not (used := [n for n, square in enumerate(squares) if square and self.weight[n]]):
+            return None
+        readers = [part_reader(inputs.deltas[n]) for n in used]
+        real = promote([inputs.deltas[0].dtype, DType.float32]).storage
+        rounding = float(np.finfo(real).eps) * math.sqrt(of_base / inputs.base.size)
+        floor, size = rounding * (math.sqrt(rows) + math.sqrt(columns)), rows * columns
+
+        def read(reader: Callable[[int, int], Array], number: int) -> Array:
+            matrix = reader(number * size, size).reshape(rows, columns)
+            return matrix.T if inputs.is_transposed else matrix
+
+        with turn(self.cost(inputs), "Merging it whole") as own:
+            result = np.empty((count, rows, columns), real)
+            for number, out in enumerate(result):
+                out = out.T if inputs.is_transposed else out
+                matrices = [partial(read, reader, number) for reader in readers]
+                weights, identity = [self.weight[n] for n in used], (inputs.identity, number, *used)
+                out[...] = self.combine(Deltas(matrices, weights, out.shape, floor, own, identity))
+        return result.reshape(inputs.base.shape)
