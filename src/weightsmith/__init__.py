@@ -38,6 +38,7 @@ _LAZY = {
     "CausalLanguageModelling": "tasks.language",
     "SequenceToSequence": "tasks.language",
     "Reinforcement": "tasks.reinforcement.task",
+    "Ensemble": "models.ensemble",
     "ModelPool": "models.pool",
     "TaskPool": "evaluation.pool",
     "Predictor": "evaluation.predictor",
@@ -56,6 +57,7 @@ __all__ = [
     "Checkpoint",
     "Choice",
     "Classification",
+    "Ensemble",
     "Hook",
     "InputError",
     "LazyTensor",
@@ -103,6 +105,7 @@ if _TYPE_CHECKING:
     from weightsmith.merging.api import merge
     from weightsmith.merging.extraction import extract_lora
     from weightsmith.merging.methods.method import Method, PerModel
+    from weightsmith.models.ensemble import Ensemble
     from weightsmith.models.pool import ModelPool
     from weightsmith.profilers.profiler import Profiled, Profiler
     from weightsmith.profilers.scripts.launching import profile

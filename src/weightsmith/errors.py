@@ -78,7 +78,9 @@ class Problems:
 # The extra that brings each optional library.
 _EXTRAS = dict.fromkeys(["torch", "transformers", "peft", "safetensors", "PIL", "sklearn"], "train")
 _EXTRAS |= {
+    "cmaes": "train",
     "datasets": "train",
+    "optuna": "train",
     "pyarrow": "train",
     "pyinstrument": "train",
     "tensorboard": "tensorboard",

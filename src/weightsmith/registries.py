@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from weightsmith import data, models, tasks, training
+from weightsmith import data, models, tasks, training, tuning
 from weightsmith.config.choices import folded, unknown
 from weightsmith.config.components import build_block
 from weightsmith.config.registry import Registry
@@ -33,6 +33,7 @@ REGISTRIES: dict[str, Registry[Any]] = {
         training.GRADIENT_HANDLERS,
         training.HOOKS,
         training.ALLOCATION_POLICIES,
+        tuning.OBJECTIVES,
     )
 }
 _UNLISTED = Registry[Any]("any", "object", __name__, {})

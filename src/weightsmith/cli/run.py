@@ -24,12 +24,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="DIR",
         help="the experiment's folder; stages that are done there are not run again",
     )
+    parser.add_argument(
+        "--dry-run",
+        action="store_true",
+        help="check all, estimate each merge's time and memory, and write nothing",
+    )
     parser.add_argument("--quiet", "-q", action="store_true", help="show no progress and no notes")
     shared.add_plugins(parser)
 
 
 def run(options: argparse.Namespace) -> None:
-    run_and_show(options.experiment, options.overrides, options.out.expanduser(), options.quiet)
+    out = options.out.expanduser()
+    if not options.dry_run:
+        run_and_show(options.experiment, options.overrides, out, options.quiet)
+        return
+    with shared.importing_torch():
+        from weightsmith.experiments.api import preview_experiment
+
+    show(preview_experiment(options.experiment, options.overrides, out))
 
 
 def run_and_show(experiment: str | Path, overrides: Sequence[str], out: Path, quiet: bool) -> None:

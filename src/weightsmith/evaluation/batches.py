@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import deque
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,13 +16,30 @@ from weightsmith.data import COLLATORS
 from weightsmith.data.collation import bytes_in, to_device
 from weightsmith.data.fetching import TOLERANCE_ADVICE
 from weightsmith.data.settings import LoaderSettings
-from weightsmith.data.splits import Phase, is_in_memory
+from weightsmith.data.splits import Part, Phase, Splits, is_in_memory, is_stream
 from weightsmith.errors import InputError
 from weightsmith.tasks.task import Task
 from weightsmith.weights.dtypes import Array
 
 MOST_KEPT_BYTES = 256_000_000  # for each task; larger splits are read again for each model
 BATCH_TOKENS = 2048
+
+
+class Portion(NamedTuple):
+    """Up to so many samples of one split, drawn at random. A smaller one lies within a larger."""
+
+    phase: Phase
+    samples: int | None = None
+
+    def of(self, data: Splits, seed: int) -> Splits:
+        """It holds nothing of the other splits."""
+        dataset = getattr(data, self.phase)
+        if self.samples and is_stream(dataset):
+            dataset = list(itertools.islice(dataset, self.samples))
+        elif self.samples:
+            order = np.random.RandomState(seed % 2**32).permutation(len(dataset))
+            dataset = Part(dataset, order[: self.samples])
+        return Splits(**{str(self.phase): dataset})
 
 
 class Prepared:
@@ -50,6 +68,24 @@ class Prepared:
         with closing(self._read(small)) as batches:
             return to_device(self._kept[-1] if self._kept else next(batches), self._device)
 
+    def unpadded(self, size: int) -> Iterator[Any]:
+        """Batches of up to that size, each of samples of one shape, unless the user collates."""
+        size = min(size, self._settings.pass_size or size)
+        if self._settings.collate:
+            yield from self._read(self._settings.model_copy(update={"batch_size": size}))
+            return
+        alike: dict[Any, list[Any]] = {}
+        for sample in self._samples():
+            (group := alike.setdefault(shape := _shape(sample), [])).append(sample)
+            is_text = self._task.inputs.tokenizer is not None
+            if len(group) == size or (is_text and len(group) * _tokens(sample) >= BATCH_TOKENS):
+                yield self._task.collate(alike.pop(shape))
+        yield from map(self._task.collate, alike.values())
+
+    def _samples(self) -> Iterator[Any]:
+        unjoined = {"collate": checked(COLLATORS, _listed), "pin_memory": False, "num_workers": 0}
+        return itertools.chain.from_iterable(self._read(self._settings.model_copy(update=unjoined)))
+
     def _tokenise(self) -> None:
         is_text = self._task.inputs.tokenizer is not None and not self._settings.collate
         if self._kept is None and is_text:
@@ -77,9 +113,7 @@ class Prepared:
         self._kept = kept or None
 
     def _by_length(self) -> list[Any]:
-        unjoined = {"collate": checked(COLLATORS, _listed), "pin_memory": False, "num_workers": 0}
-        chunks = self._read(self._settings.model_copy(update=unjoined))
-        if not (samples := [sample for chunk in chunks for sample in chunk]):
+        if not (samples := list(self._samples())):
             raise InputError("No sample could be loaded. Check that data.")
         lengths = np.array([max(1, _tokens(sample)) for sample in samples])
         self.order = order = np.argsort(-lengths, kind="stable")
@@ -94,6 +128,12 @@ class Prepared:
 
 def _listed(samples: Any) -> list[Any]:
     return list(samples)
+
+
+def _shape(sample: Any) -> Any:
+    if isinstance(sample, Mapping | tuple):
+        return tuple(map(_shape, sample.values() if isinstance(sample, Mapping) else sample))
+    return len(sample) if isinstance(sample, list) else tuple(getattr(sample, "shape", ()))
 
 
 def _tokens(sample: Any) -> int:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 
 from weightsmith.config.components import Component
@@ -100,7 +100,7 @@ class Bench:
             rows[row] = self._observe_all(weights, own)
         return self.results(rows)
 
-    def results(self, observed: Mapping[str, Observed]) -> Results:
+    def results(self, observed: Mapping[str, Observed], ensembles: Sequence[str] = ()) -> Results:
         """A task that has no expert has the base in its place."""
         cards = {name: Scorecard(setup.task) for name, setup in self.tasks.items()}
         rows: dict[str, dict[str, Scored]] = {}
@@ -111,7 +111,7 @@ class Bench:
                 else rows[BASE][name]
                 for name, card in cards.items()
             }
-        comparison = Comparison(rows, set(observed.get(EXPERTS, ())))
+        comparison = Comparison(rows, set(observed.get(EXPERTS, ())), ensembles)
         return Results(
             split=str(self.settings.split),
             seed=self.seed,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import datetime
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
 from importlib import metadata
@@ -62,9 +62,10 @@ class Comparison:
         self,
         rows: Mapping[str, Mapping[str, Scored]],
         with_experts: set[str],
+        ensembles: Collection[str] = (),
     ) -> None:
         self._rows = rows
-        self._with_experts = with_experts
+        self._with_experts, self._ensembles = with_experts, ensembles
         self.tasks = {task: self._facts(task) for task in rows[BASE]}
         facts = self.tasks.values()
         self.relative_to = EXPERTS if EXPERTS in rows else BASE
@@ -74,11 +75,12 @@ class Comparison:
             or any(all(x.metric == metric for x in facts) for metric in _WITHOUT_UNITS)
         )
         sign = 1 if not self.has_mean or all(x.higher_is_better for x in facts) else -1
-        others = [name for name in rows if name not in (BASE, EXPERTS)]
+        others = [name for name in rows if name not in (BASE, EXPERTS, *ensembles)]
         self.ranked = sorted(others, key=lambda name: -sign * np.nan_to_num(self._overall(name)[0]))
 
     def rows(self) -> list[Row]:
-        return [self._row(name) for name in (BASE, EXPERTS, *self.ranked) if name in self._rows]
+        names = BASE, EXPERTS, *self._ensembles, *self.ranked
+        return [self._row(name) for name in names if name in self._rows]
 
     def flags(self) -> Iterator[Flag]:
         for task in (task for task in self.tasks if task in self._with_experts):
@@ -130,6 +132,7 @@ class Comparison:
         intervals = {task: _interval(own[task].draws) for task in self.tasks}
         return Row(
             name=name,
+            is_ensemble=name in self._ensembles,
             scores={task: own[task].draws[0] for task in self.tasks},
             mean=overall[0] if self.has_mean else None,
             relative=np.mean([x[0] for x in relatives.values()]) if relatives else None,

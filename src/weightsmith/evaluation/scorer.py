@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
 
 from weightsmith.data.randomness import Stream, derive
+from weightsmith.data.splits import Phase
 from weightsmith.errors import InputError, NonFiniteError
-from weightsmith.evaluation.batches import Prepared
+from weightsmith.evaluation.batches import Portion, Prepared
 from weightsmith.evaluation.fitting import prepare_head
 from weightsmith.evaluation.manifest import stored_labels
 from weightsmith.evaluation.observing import Observer, Scorecard, observations_of
@@ -36,14 +37,16 @@ class Scorer:
         settings: Scoring,
         seed: int,
     ) -> None:
-        self.family = self._current = family
+        self.family = self.current = family
         self.device = find_device(settings.device)
         family.module.to(self.device).eval()
         self.tasks, self._settings, self._seed = tasks, settings, seed
         self._autocast = autocaster(self.device, settings.precision)
         self._blank = family.fitted_head() if family.head and family.head_tensors() else None
-        self._attached: dict[tuple[str, Any], tuple[Task, Prepared]] = {}
+        self._attached: dict[tuple[Any, ...], tuple[Task, Prepared]] = {}
         self._in_use = base
+        self._members: list[Family] = []  # of an ensemble that is in use
+        self._ensemble: Callable[[list[Any]], torch.nn.Module] = torch.nn.ModuleList
         self._built_with = base if base.locations else None  # live weights may change
 
     def wanted(self, name: str) -> Head | None:
@@ -53,36 +56,58 @@ class Scorer:
     def use(self, checkpoint: Checkpoint) -> None:
         is_there, self._built_with = checkpoint is self._built_with, None
         with span("loading"):
-            self._current = self.family.shaped_for(checkpoint)
+            self.current = self.family.shaped_for(checkpoint)
             if not is_there:
-                self._current.fill(checkpoint)
-        self._in_use = checkpoint
+                self.current.fill(checkpoint)
+        self._in_use, self._members = checkpoint, []
+
+    def use_together(
+        self, checkpoints: Iterable[Checkpoint], ensemble: Callable[[list[Any]], torch.nn.Module]
+    ) -> None:
+        """Until the next `use`, all are live, and what `ensemble` makes of them is scored."""
+        members = []
+        for checkpoint in checkpoints:
+            self.use(checkpoint)
+            if self.current.inputs is not self.family.inputs:
+                raise InputError(f"{checkpoint.name} has a tokenizer of its own. Leave it out.")
+            members.append(copy.copy(self.current))
+            members[-1].module = copy.deepcopy(self.current.module)
+        self._members, self._ensemble = members, ensemble
 
     def check(self, name: str) -> None:
         """Read a task's split, and try the model on a little of it."""
-        self._current = self.family
-        task, batches = self._attach(name)
+        self.current = self.family
+        task, batches = self.attach(name)
         if task.data is None:
             return
-        wanted = self.wanted(name)
-        with self._scoring(self._resized(self._blank, wanted) if self._blank and wanted else None):
+        with self.blank(name):
             batch = batches.sample()
             task.loss(task.forward(self.family.module, batch), batch)
+
+    def blank(self, name: str) -> AbstractContextManager[None]:
+        """Run the model with a head that has only the task's shape."""
+        blank, wanted = self._blank, self.wanted(name)
+        return self._scoring(self._resized(blank, wanted) if blank and wanted else None)
 
     def made_head(self, name: str, mode: HeadMode) -> FittedHead:
         """A zero-shot head or a probe, on the weights that are in use."""
         assert self._blank is not None
-        task, family = self._attach(name)[0], self._current
+        task, family = self.attach(name)[0], self.current
         family.set_head(self._blank)
         seeder(self.device)(derive(self._seed, Stream.SET_UP))
         prepare_head(family, task, mode, self.tasks[name].loaders, self._seed, self.device)
         return family.fitted_head()
 
-    def observe(self, name: str, head: FittedHead | None) -> Observations:
-        task, batches = self._attach(name)
-        model, card, wanted = self._current.module, Scorecard(task), self.wanted(name)
+    def observe(
+        self, name: str, head: FittedHead | None, portion: Portion | None = None
+    ) -> Observations:
+        task, batches = self.attach(name, portion)
+        model, card, wanted = self.current.module, Scorecard(task), self.wanted(name)
+        if self._members:
+            model = self._ensemble([member.module for member in self._members])
+        split = portion.phase if portion else self._settings.split
         with self._scoring(head), span("scoring"):
-            if (scores := task.evaluate(model, self._settings.split)) is not None:
+            if (scores := task.evaluate(model, split)) is not None:
                 return observations_of(scores)
             labels = head.labels if head else stored_labels(self._in_use, name)
             is_known = head or (wanted and sorted(labels or ()) == sorted(wanted.labels or ()))
@@ -99,21 +124,23 @@ class Scorer:
             return observer.observations(batches.order)
 
     @contextmanager
-    def _scoring(self, head: FittedHead | None) -> Iterator[None]:
+    def headed(self, head: FittedHead | None) -> Iterator[None]:
         """With no head, a model that has a place for one gives its features."""
-        module = self._current.module.eval()
-        own = module.head if isinstance(module, Headed) and head is None else None
-        if head:
-            self._current.set_head(head)
-        elif own is not None:
-            module.head = torch.nn.Identity()
+        with ExitStack() as stack:
+            for family in self._members or [self.current]:
+                module = family.module.eval()
+                if head:
+                    family.set_head(head)
+                elif isinstance(module, Headed):
+                    stack.callback(setattr, module, "head", module.head)
+                    module.head = torch.nn.Identity()
+            yield
+
+    @contextmanager
+    def _scoring(self, head: FittedHead | None) -> Iterator[None]:
         seeder(self.device)(derive(self._seed, Stream.EVALUATION))
-        try:
-            with torch.no_grad(), self._autocast():
-                yield
-        finally:
-            if own is not None:
-                module.head = own
+        with self.headed(head), torch.no_grad(), self._autocast():
+            yield
 
     def _resized(self, blank: FittedHead, wanted: Head) -> FittedHead:
         """Zeros in the last layer, which is enough to try the shapes."""
@@ -124,12 +151,14 @@ class Scorer:
         }
         return FittedHead(wanted.size, wanted.labels, tensors, blank.settings)
 
-    def _attach(self, name: str) -> tuple[Task, Prepared]:
+    def attach(self, name: str, portion: Portion | None = None) -> tuple[Task, Prepared]:
         """The task as it feeds the model in use. Only the base's batches are kept."""
-        family, key = self._current, (name, self._current.inputs)
+        family, key = self.current, (name, self.current.inputs, portion)
         if key in self._attached:
             return self._attached[key]
         task, split = copy.copy(self.tasks[name].task), self._settings.split
+        if portion:
+            task.data, split = portion.of(task.data, self._seed), portion.phase
         family.head = self.wanted(name)
         task._attach(family, self.device)
         if task.data is not None and not task._has(split):
@@ -138,6 +167,8 @@ class Scorer:
             )
         sized = {"batch_size": self._settings.batch_size, "batch_size_multiplier": 1}
         whole = {"drop_last": False, "bad_samples": None}  # a score is of every sample
+        if split is Phase.TRAIN and portion:
+            del whole["bad_samples"]
         settings = self.tasks[name].loaders.of(split).model_copy(update=sized | whole)
         batches = Prepared(task, getattr(task.data, split, None), settings, self._seed, self.device)
         if family.inputs is self.family.inputs:

@@ -44,6 +44,11 @@ def run_experiment(
     return Runner(read_experiment(source, overrides, keys), store, quiet).run(started)
 
 
+def preview_experiment(source: Source, overrides: Sequence[str], folder: Path) -> list[str]:
+    store = Store(folder, quiet=True)
+    return Runner(read_experiment(source, overrides, {}), store, quiet=True).preview()
+
+
 def evaluate(
     experiment: Source,
     /,

@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
+from weightsmith.calibration.keeping import REFINED, Keeper
+from weightsmith.calibration.lab import Lab
 from weightsmith.errors import InputError, Problems, listing
 from weightsmith.evaluation.manifest import stored_labels
 from weightsmith.evaluation.task_setups import blaming
@@ -16,9 +18,13 @@ from weightsmith.experiments.store import Store
 from weightsmith.models.family import Family
 from weightsmith.models.heads import FittedHead
 from weightsmith.reports.results import BASE
+from weightsmith.tuning.fusing import Fuser
 
 
-def check(experiment: Experiment, store: Store, trainees: Trainees, planner: Planner) -> None:
+def check(
+    experiment: Experiment, store: Store, trainees: Trainees, planner: Planner, keeper: Keeper
+) -> dict[str, Fuser]:
+    """Return the merges, as they are with stand-ins for the experts."""
     bench, family, problems = experiment.bench, _family(experiment), Problems()
     with problems.collecting():
         bench.check()
@@ -41,12 +47,14 @@ def check(experiment: Experiment, store: Store, trainees: Trainees, planner: Pla
     inputs = {path for model in (base, *given.values()) for path in model.inputs}
     real = {k: x for k, x in given.items() if family.is_stored_as(base) and family.merges_with(x)}
     trial = {x: real.get(x) or replace(base, name=x, locations=()) for x in experiment.models}
+    lab, fusers = Lab(bench.scorer, dict.fromkeys(bench.tasks), trial, bench.seed), {}
     for name in experiment.merges:
         with problems.collecting():
-            inputs |= planner.plan(name, trial, is_trial=True).checkpoint.inputs
+            fusers[name] = planner.checked(name, lab, keeper)
+            inputs |= fusers[name].plan.checkpoint.inputs
     problems.raise_any()
 
-    merges = [store.place("merges", name) for name in experiment.merges]
+    merges = [store.place(kind, name) for name in experiment.merges for kind in ("merges", REFINED)]
     _refuse_inputs(
         [*(x.folder for x in trainees), *merges, store.folder / "inputs", store.cache], inputs
     )
@@ -54,6 +62,7 @@ def check(experiment: Experiment, store: Store, trainees: Trainees, planner: Pla
         with problems.collecting(), blaming(trainee.name):
             trainee.check(bench.models)
     problems.raise_any()
+    return fusers
 
 
 def _family(experiment: Experiment) -> Family:

@@ -54,10 +54,19 @@ class Keys:
         own = self._bench.task_heads.mode(name), self._bench.scorer.wanted(name), self._learnt[name]
         return self._key("head", self._bench.models.base, own)
 
-    def score(self, name: str, checkpoint: Checkpoint, head: FittedHead | None) -> str:
+    def score(
+        self, name: str, checkpoint: Checkpoint, head: FittedHead | None, *others: Any
+    ) -> str:
         settings, setup = self._bench.settings, self._setups[name]
         own = self._scored[name], setup.loaders.of(settings.split).collate, head and head.to_bytes()
-        return self._key("score", checkpoint, own, settings.precision, self._bench.seed)
+        return self._key("score", checkpoint, own, settings.precision, self._bench.seed, *others)
+
+    def tuning(self, name: str, head: FittedHead | None) -> str:
+        """Of all that a merge may learn from a task, which leaves out its test split."""
+        loaders = self._setups[name].loaders
+        fed = [(x.collate, x.pass_size) for x in map(loaders.of, (Phase.TRAIN, Phase.VALID))]
+        own = self._learnt[name], fed, head and head.to_bytes(), self._bench.settings.precision
+        return self._store.key(VERSION, self._model, name, own, self._bench.seed)
 
     def copy(self, checkpoint: Checkpoint) -> str:
         return self._key("copy", checkpoint)

@@ -5,9 +5,13 @@ from __future__ import annotations
 import os
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
+from weightsmith.calibration.keeping import Entry, Keeper
+from weightsmith.calibration.lab import Lab
 from weightsmith.config.blocks import located
 from weightsmith.config.documents import Document
 from weightsmith.errors import InputError, WeightsmithNote, WeightsmithWarning, listing, warn
@@ -16,6 +20,8 @@ from weightsmith.merging.methods import METHODS
 from weightsmith.merging.methods.method import Base
 from weightsmith.merging.planning.plan import Plan, plan_merge
 from weightsmith.reports.results import BASE, Flag
+from weightsmith.tuning.fusing import Fuser
+from weightsmith.tuning.settings import MergeKeys
 from weightsmith.weights.checkpoint import Checkpoint
 
 # Each task keeps its own head and labels, whichever the merge takes.
@@ -23,73 +29,128 @@ _ABOUT_HEADS = re.compile(r"The head\b|The result has no config")
 
 
 class Planner:
-    """Plans each merge twice: first with stand-ins for the experts, and then in earnest."""
+    """Plans each merge with stand-ins for the experts, then for any trials, and in earnest."""
 
     def __init__(self, experiment: Experiment) -> None:
         self._experiment = experiment
         self.flags: dict[str, Flag] = {}  # each warning, by its text
 
-    def plan(self, name: str, models: Mapping[str, Checkpoint], is_trial: bool = False) -> Plan:
+    def checked(self, name: str, lab: Lab, keeper: Keeper) -> Fuser:
+        """The lab's models may be stand-ins."""
+        with self._warnings(name, WeightsmithWarning):
+            fuser = self._fuser(name, lab, keeper, partial(self._plan, name, lab.models, dry=True))
+            for doubt in fuser.doubts():
+                warn(doubt)
+        return fuser
+
+    def fuser(self, name: str, lab: Lab, keeper: Keeper) -> Fuser:
+        return self._fuser(name, lab, keeper, partial(self.quiet_plan, name, lab.models))
+
+    def quiet_plan(self, name: str, models: Mapping[str, Checkpoint], entry: Entry) -> Plan:
+        with self._warnings(name):
+            return self._plan(name, models, entry)
+
+    def plan(self, name: str, models: Mapping[str, Checkpoint], entry: Entry) -> Plan:
         """`models` has the base and the experts."""
+        with self._warnings(name, WeightsmithWarning, WeightsmithNote):
+            return self._plan(name, models, entry, is_final=True)
+
+    def flag(self, name: str, doubt: str) -> None:
+        if (text := f"The merge {name}: {doubt}") not in self.flags:
+            self.flags[text] = Flag(kind="merge", row=name, text=text)
+            warn(text)
+
+    def _fuser(self, name: str, lab: Lab, keeper: Keeper, planning: Any) -> Fuser:
+        experiment = self._experiment
+        where = experiment.document.where("merges", name)
+        entry = _entry(experiment, name, [expert for expert in lab.models if expert != BASE])
+        try:
+            METHODS[str(entry.get("merge_method"))]
+        except InputError:
+            planning(entry)  # it says what is wrong, with the line
+        try:
+            return Fuser(entry, MergeKeys.of(experiment.config.merges[name]), lab, keeper, planning)
+        except InputError as error:
+            label = experiment.document.label
+            placed = (
+                x if ", line " in x or label in x else f"{where}: {x}" for x in error.problems
+            )
+            raise InputError(*placed) from error
+
+    def _plan(
+        self,
+        name: str,
+        models: Mapping[str, Checkpoint],
+        entry: Entry,
+        dry: bool = False,
+        is_final: bool = False,
+    ) -> Plan:
         place, own = ("merges", name), self._experiment.document
         origins = {keys[2:]: where for keys, where in own.origins.items() if keys[:2] == place}
-        recipe = _recipe(self._experiment, name, [expert for expert in models if expert != BASE])
-        folder = getattr(recipe.get("merge_method"), "folder", None)
-        document = Document(_plain(recipe), own.label, folder, origins=origins)
+        written = self._experiment.config.merges[name]
+        method = written.get("merge_method") if isinstance(written, dict) else written
+        recipe = _completed(self._experiment, entry, [x for x in models if x != BASE])
+        document = Document(recipe, own.label, getattr(method, "folder", None), origins=origins)
+        return plan_merge([document], dry_run=dry, named=models, are_stand_ins=not is_final)
+
+    @contextmanager
+    def _warnings(self, name: str, *shown: type[Warning]) -> Iterator[None]:
         caught: list[warnings.WarningMessage] = []
         try:
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always", WeightsmithWarning)
-                return plan_merge(
-                    [document], dry_run=is_trial, named=models, are_stand_ins=is_trial
-                )
+                yield
         finally:
             for each in caught:
-                self._pass_on(name, str(each.message), each.category, is_trial)
-
-    def _pass_on(self, name: str, message: str, category: type[Warning], is_trial: bool) -> None:
-        text = f"The merge {name}: {message}"
-        if _ABOUT_HEADS.match(message):
-            return
-        if category is WeightsmithWarning and text not in self.flags:
-            self.flags[text] = Flag(kind="merge", row=name, text=text)
-            warn(text)
-        elif category is WeightsmithNote and not is_trial:
-            warn(text, WeightsmithNote)
+                if each.category not in shown or _ABOUT_HEADS.match(str(each.message)):
+                    continue
+                if each.category is WeightsmithNote:
+                    warn(f"The merge {name}: {each.message}", WeightsmithNote)
+                else:
+                    self.flag(name, str(each.message))
 
 
-def _recipe(experiment: Experiment, name: str, experts: list[str]) -> dict[str, Any]:
-    entry, where = experiment.config.merges[name], experiment.document.where("merges", name)
-    recipe: dict[str, Any] = (
-        {"merge_method": entry} if isinstance(entry, str) else dict(entry or {})
-    )
+def _entry(experiment: Experiment, name: str, experts: list[str]) -> Entry:
+    """Its recipe's keys, with its models."""
+    written, where = experiment.config.merges[name], experiment.document.where("merges", name)
+    own = {"merge_method": written} if isinstance(written, str) else written or {}
+    entry = {key: value for key, value in own.items() if key not in MergeKeys.model_fields}
     if not experts:
         raise InputError(
             f"{where}: There are no experts to merge. Give a task training data or an `expert`."
         )
-    recipe.setdefault("seed", experiment.config.seed)
-    if not recipe.keys() & {"models", "slices", "modules"}:
-        recipe["models"] = experts
-    listed = recipe["models"] if isinstance(recipe.get("models"), list) else ()
-    names = [x.get("model") if isinstance(x, dict) else x for x in listed]
-    for word in (x for x in names if isinstance(x, str) and x not in (BASE, *experts)):
+    if not entry.keys() & {"models", "slices", "modules"}:
+        entry["models"] = experts
+    for word in (x for x in _names(entry) if isinstance(x, str) and x not in (BASE, *experts)):
         if not re.search(r"[/\\+]", word) and not os.path.exists(located(word)):
             raise InputError(
                 f"{where}: There is no expert {word!r:.80}. The experts are: "
                 f"{listing(experts, 12)}. Name a Hub model with its owner."
             )
-    try:
-        method = METHODS[str(recipe["merge_method"])]
-    except (KeyError, InputError):
-        return recipe  # the planner says so, with the line
-    if method.base is not Base.ORDINARY:
-        recipe.setdefault("base_model", BASE)
-    if "weight" in method.key_names() and isinstance(recipe.get("parameters") or {}, dict):
+    if str(entry.get("merge_method")) in METHODS:
+        entry["merge_method"] = method = METHODS.canonical(entry["merge_method"])
+        if METHODS[method].base is not Base.ORDINARY:
+            entry.setdefault("base_model", BASE)
+    return dict(_plain(entry))
+
+
+def _completed(experiment: Experiment, entry: Entry, experts: list[str]) -> dict[str, Any]:
+    recipe = {"seed": experiment.config.seed} | entry
+    if str(recipe.get("merge_method")) not in METHODS:
+        return recipe
+    is_plain = isinstance(recipe.get("parameters") or {}, dict)
+    if "weight" in METHODS[recipe["merge_method"]].key_names() and is_plain:
         recipe["parameters"] = {"weight": 1.0, **(recipe.get("parameters") or {})}
     family = experiment.bench.scorer.family
     if family.head_tensors() and family.backbone is family.module:
-        recipe.setdefault("head_from", next((x for x in names if x in experts), None))
+        names = (x for x in _names(entry) if isinstance(x, str) and x in experts)
+        recipe.setdefault("head_from", next(names, None))
     return recipe
+
+
+def _names(entry: Entry) -> list[Any]:
+    listed = entry["models"] if isinstance(entry.get("models"), list) else ()
+    return [x.get("model") if isinstance(x, dict) else x for x in listed]
 
 
 def _plain(value: Any) -> Any:

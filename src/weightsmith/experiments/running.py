@@ -4,31 +4,40 @@ from __future__ import annotations
 
 import json
 import time
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext, suppress
 from functools import cache, partial
 from typing import Any
 
+from weightsmith.calibration.entries import listed, method_of
+from weightsmith.calibration.lab import Lab
+from weightsmith.data.splits import Phase
 from weightsmith.errors import InputError, WeightsmithError, WeightsmithNote, counted, listing, warn
 from weightsmith.evaluation.bench import Heads, Observed
 from weightsmith.evaluation.task_setups import blaming
 from weightsmith.experiments.checks import check
+from weightsmith.experiments.data_use import row_facts, with_account
 from weightsmith.experiments.experts import Trainees
+from weightsmith.experiments.keeping import StoreKeeper
 from weightsmith.experiments.keys import Keys
 from weightsmith.experiments.merges import Planner
+from weightsmith.experiments.preview import preview
 from weightsmith.experiments.reading import Experiment
 from weightsmith.experiments.shipping import files_for_use, usable
 from weightsmith.experiments.store import Store, packed, unpacked
 from weightsmith.merging.inspection import similarity
-from weightsmith.merging.methods import METHODS
+from weightsmith.merging.methods import METHODS, with_data
+from weightsmith.models.ensemble import Ensemble
 from weightsmith.models.heads import FittedHead
 from weightsmith.reports.files import write_results
 from weightsmith.reports.results import BASE, EXPERTS, ModelFacts, Results, Similarity, StageTime
 from weightsmith.tasks.outside import LmEval
 from weightsmith.tasks.task import Task
+from weightsmith.tuning.fusing import Fuser, Fusion
 from weightsmith.weights.checkpoint import Checkpoint
 from weightsmith.weights.formats.side_files import SideFiles, content
 from weightsmith.weights.output.layout import RECIPE
+from weightsmith.weights.shelf import reusing
 
 
 class Runner:
@@ -41,12 +50,21 @@ class Runner:
         self._observed: dict[str, Observed] = {}
         self._rows: dict[str, dict[str, Any]] = {}  # what is known of each besides its scores
         self._failures: dict[str, str] = {}
+        self._ensembles: list[str] = []
+
+    def preview(self) -> list[str]:
+        return preview(self._check(), self._trainees)
+
+    def _check(self) -> dict[str, Fuser]:
+        experiment, store = self._experiment, self._store
+        counts = counted(len(self._bench.tasks), "task"), counted(len(experiment.merges), "merge")
+        store.say(f"Checking {' and '.join(counts)}.")
+        keeper = StoreKeeper(store, self._keys, {})
+        return check(experiment, store, self._trainees, self._planner, keeper)
 
     def run(self, started: float) -> Results:
         experiment, store, tasks = self._experiment, self._store, self._bench.tasks
-        counts = counted(len(tasks), "task"), counted(len(experiment.merges), "merge")
-        store.say(f"Checking {' and '.join(counts)}.")
-        check(experiment, store, self._trainees, self._planner)
+        self._check()
         store.stages.append(StageTime(kind="check", name="", seconds=time.perf_counter() - started))
         with store.opened():
             self._train()
@@ -58,7 +76,7 @@ class Runner:
             files = files_for_use(experiment, heads)
             for name in experiment.merges:
                 try:
-                    self._score(name, self._merge(name, inputs, files), heads)
+                    self._make_row(name, inputs, heads, files)
                 except Exception as error:  # noqa: BLE001 - a plugin's method may raise anything
                     self._fail(name, error)
             write_results(results := self._results(inputs), store.folder)
@@ -95,29 +113,44 @@ class Runner:
         return FittedHead.from_bytes(data, f"The head for {name}")
 
     def _score(self, row: str, checkpoint: Checkpoint, heads: Heads) -> None:
+        self._observe(row, checkpoint, heads, partial(self._bench.scorer.use, checkpoint))
+        if row != EXPERTS:
+            self._rows.setdefault(row, {})["hash"] = self._store.digest(checkpoint)
+
+    def _score_ensemble(self, row: str, fuser: Fuser, heads: Heads) -> None:
+        method, scorer = method_of(fuser.plan), self._bench.scorer
+        assert isinstance(method, with_data.Ensemble)
+        members = [self._models[name] for name in listed(fuser.entry, fuser.lab.models)]
+        joined = partial(Ensemble, weights=method.weight, combine=method.combine)
+        own = method, [*map(self._store.digest, members)]
+        self._observe(row, members[0], heads, partial(scorer.use_together, members, joined), own)
+        self._rows[row] = {"method": fuser.entry["merge_method"]}
+        self._ensembles.append(row)
+
+    def _observe(
+        self, row: str, weights: Checkpoint, heads: Heads, use: Callable[[], None], *others: Any
+    ) -> None:
+        """`others` is all else that the row's scores depend on."""
         store, bench = self._store, self._bench
 
         @cache
-        def use() -> None:
-            store.say(
-                f"Scoring {f'the expert for {next(iter(heads))}' if row == EXPERTS else row}."
-            )
-            bench.scorer.use(checkpoint)
+        def begin() -> None:
+            what = f"the expert for {next(iter(heads))}" if row == EXPERTS else row
+            store.say(f"Scoring {what}.")
+            use()
 
         def observe(name: str) -> bytes:
-            use()
-            return packed(bench.observe(name, checkpoint, heads[name]))
+            begin()
+            return packed(bench.observe(name, weights, heads[name]))
 
         observed, first = dict(self._observed.get(row, {})), len(store.stages)
         for name, head in heads.items():
             # What a user's own `evaluate` reads is not known, so it runs each time.
             afresh = type(bench.tasks[name].task).evaluate not in (Task.evaluate, LmEval.evaluate)
-            key = self._keys.score(name, checkpoint, head)
+            key = self._keys.score(name, weights, head, *others)
             observed[name] = unpacked(store.data("score", row, key, partial(observe, name), afresh))
         store.join_stages(first)
         self._observed[row] = observed
-        if row != EXPERTS:
-            self._rows.setdefault(row, {})["hash"] = store.digest(checkpoint)
 
     def _mergeable(self, name: str) -> Checkpoint:
         """A recipe must name its inputs, in one layout. Others are written out under inputs/."""
@@ -129,12 +162,47 @@ class Runner:
         write = partial(self._models.save, name, path, overwrite=True)
         return self._store.written_model("copy", name, self._keys.copy(checkpoint), path, write)[0]
 
-    def _merge(self, name: str, inputs: Mapping[str, Checkpoint], files: SideFiles) -> Checkpoint:
+    def _make_row(
+        self, name: str, inputs: Mapping[str, Checkpoint], heads: Heads, files: SideFiles
+    ) -> None:
+        bench, keeper = self._bench, StoreKeeper(self._store, self._keys, heads)
+        fuser = self._planner.fuser(name, Lab(bench.scorer, heads, inputs, bench.seed), keeper)
+        if fuser.method is with_data.Ensemble:
+            self._score_ensemble(name, fuser, heads)
+            return
+        with reusing() if fuser.judge else nullcontext():
+            fusion, seconds = self._fuse(name, fuser, keeper)
+            merged = self._merge(name, fusion, inputs, files)
+        self._rows[name] |= row_facts(fusion) | {"method": fuser.entry["merge_method"]}
+        self._rows[name]["seconds"] += seconds
+        self._score(name, merged, heads)
+
+    def _fuse(self, name: str, fuser: Fuser, keeper: StoreKeeper) -> tuple[Fusion, float]:
+        started, fusion = keeper.clock(), fuser.fuse(name)
+        doubts = list(fusion.doubts)
+        if fusion.has_validated and self._bench.settings.split is Phase.VALID:
+            doubts.append("It was chosen on the split that it is scored on, which flatters it.")
+        for doubt in doubts:
+            self._planner.flag(name, doubt)
+        if not fusion.inputs and not fusion.search:
+            return fusion, 0
+        seconds, cached = keeper.clock() - started, not keeper.has_computed
+        seconds = keeper.value(keeper.key_of_all(), lambda: seconds).value  # as it first was
+        self._store.stages.append(StageTime(kind="tune", name=name, seconds=seconds, cached=cached))
+        return fusion, seconds
+
+    def _merge(
+        self, name: str, fusion: Fusion, inputs: Mapping[str, Checkpoint], files: SideFiles
+    ) -> Checkpoint:
         store, path = self._store, self._store.place("merges", name)
-        plan = self._planner.plan(name, inputs)
-        merged, (stage,) = usable(self._bench.scorer.family, plan.checkpoint, files), plan.stages
+        start = plan = self._planner.plan(name, inputs, fusion.recipe)
+        if fusion.refined is not None:
+            copied = {"merge_method": "passthrough", "models": [{"model": fusion.refined}]}
+            plan = self._planner.quiet_plan(name, inputs, copied)
+        result, (stage,) = with_account(plan.checkpoint, start.checkpoint, fusion), plan.stages
+        merged = usable(self._bench.scorer.family, result, files)
         recipe, method = content(merged.record[RECIPE]), stage.stage.recipe.merge_method
-        digests = [store.digest(model.checkpoint) for model in stage.cast.everyone]
+        digests = [*map(store.digest, stage.cast.checkpoints)]
 
         def write() -> None:
             store.say(f"Merging {name}.")
@@ -143,7 +211,6 @@ class Runner:
         key = store.key("merge", recipe, digests, files, METHODS[method])
         checkpoint, seconds = store.written_model("merge", name, key, path, write)
         self._rows[name] = {
-            "method": method,
             "seconds": seconds,
             "recipe": str((path / RECIPE).relative_to(store.folder)),
             "recipe_text": recipe.decode(),
@@ -169,7 +236,7 @@ class Runner:
         return None
 
     def _results(self, inputs: Mapping[str, Checkpoint]) -> Results:
-        results = self._bench.results(self._observed)
+        results = self._bench.results(self._observed, self._ensembles)
         facts = {
             "name": self._experiment.name,
             "rows": [row.model_copy(update=self._rows.get(row.name, {})) for row in results.rows],

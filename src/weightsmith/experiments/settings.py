@@ -18,6 +18,7 @@ from weightsmith.reports.results import BASE, EXPERTS
 from weightsmith.tasks import TASKS
 from weightsmith.text import file_name
 from weightsmith.training.settings import Seed, Training
+from weightsmith.tuning.settings import MergeKeys
 
 LONGEST_NAME = 120  # in bytes, as the name of a file
 
@@ -98,6 +99,11 @@ class ExperimentConfig(Block):
                 raise fault(("experts", name), "That task names its `expert` too. Keep one.")
         if self.pretrain and self.pretrain.expert is not None:
             raise fault(("pretrain", "expert"), "Name that model as `base` instead.")
+        for name, merge in self.merges.items():
+            try:
+                MergeKeys.of(merge)
+            except ValidationError as error:
+                raise moved(error, ("merges", name)) from None
         places: dict[tuple[str, ...], Any] = {(): {}}
         places |= {("tasks", name): x.train for name, x in self.tasks.items() if x.train}
         places |= {("pretrain",): self.pretrain.train or {}} if self.pretrain else {}

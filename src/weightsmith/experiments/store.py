@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from weightsmith.calibration.keeping import REFINED, STATISTICS
 from weightsmith.errors import InputError, listing
 from weightsmith.evaluation.comparing import library_versions
 from weightsmith.experiments.identity import key_of
@@ -31,7 +32,8 @@ from weightsmith.weights.output.writer import input_files
 
 FORMAT = 1  # of the cache. It is part of every key, so a new one only costs the work again.
 CACHE = ".cache-of-weightsmith"
-_OURS = "base", "experts", "inputs", "merges", RESULTS_FILE, "results.csv", "report.html"
+_FOLDERS = "base", "experts", "inputs", "merges", REFINED, STATISTICS
+_OURS = *_FOLDERS, RESULTS_FILE, "results.csv", "report.html"
 
 
 class Store:

@@ -11,11 +11,11 @@ from weightsmith.errors import counted, listing
 from weightsmith.merging.architecture.configs import differences, flattened, shown
 from weightsmith.merging.architecture.layers import in_layer
 from weightsmith.merging.architecture.model import Model
+from weightsmith.merging.estimates import estimate
 from weightsmith.merging.planning.plan import Plan
 from weightsmith.merging.planning.stage import StagePlan
 from weightsmith.merging.planning.tensors import Outcome
 from weightsmith.text import brief_seconds, table
-from weightsmith.merging.estimates import estimate
 from weightsmith.weights.engine import running
 from weightsmith.weights.naming import natural_order
 from weightsmith.weights.output.layout import Layout

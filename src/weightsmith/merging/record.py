@@ -48,7 +48,9 @@ def _resolved(plan: StagePlan, stages: dict[Checkpoint, str | None]) -> dict[str
         if isinstance(value, dict):
             return {k: plain(v) for k, v in value.items() if key != "parameters" or k in known}
         if isinstance(value, Reference):
-            checkpoint = plan.cast.statistics[value] if key == "statistics" else plan.cast[value].checkpoint
+            checkpoint = (
+                plan.cast.statistics[value] if key == "statistics" else plan.cast[value].checkpoint
+            )
             return _reference(checkpoint, value.override_architecture, stages)
         if isinstance(value, Setting):
             return _setting(value)

@@ -57,13 +57,15 @@ def read_statistics(
     if header.kind is not kind:
         raise InputError(f"{stored.name} holds {header.kind} statistics. This method needs {kind}.")
     renamed, transposed = match_names(stored, weights), set(header.transposed)
-    found = {renamed.get(name, name): Statistic(x, name in transposed) for name, x in stored.items()}
+    found = {
+        renamed.get(name, name): Statistic(x, name in transposed) for name, x in stored.items()
+    }
     found = {name: x for name, x in found.items() if name in weights}
     misfits = [name for name, x in found.items() if not _fits(x, kind, weights[name])]
     if misfits or (stored and not found):
         raise InputError(
-            f"{stored.name} is of another model: {listing(misfits or stored)} would not fit. Gather "
-            "the statistics for this one."
+            f"{stored.name} is of another model: {listing(misfits or stored)} would not fit. "
+            "Gather the statistics for this one."
         )
     return found
 

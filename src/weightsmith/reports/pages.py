@@ -17,6 +17,7 @@ from weightsmith.reports import charts
 from weightsmith.reports.comparison import Comparison
 from weightsmith.reports.figures import Scale, duration, shortened
 from weightsmith.reports.results import Results, StageTime
+from weightsmith.reports.search_plots import SearchPlot
 from weightsmith.reports.shading import score_shades, shade
 from weightsmith.reports.standings import Standings
 from weightsmith.reports.verdict import verdict
@@ -51,6 +52,7 @@ def report_page(results: Results) -> str:
         scatter_height=charts.SCATTER_HEIGHT,
         curves={name: each for name, each in curves.items() if each},
         phases=_phases(results.stages),
+        plot_search=SearchPlot,
     )
 
 

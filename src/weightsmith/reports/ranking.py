@@ -35,6 +35,7 @@ def ranking(results: Results) -> list[str]:
     for each in tables:
         lines += [*table(list(zip(*each, strict=True)), indent="", right_from=1), ""]
     lines += verdict(run).sentences
+    lines += [f"{run.best.name}: {run.best.data}"] if run.best and run.best.splits else []
     lines += [flag.text for flag in results.flags]
     lines += [f"{name} failed: {' '.join(x.splitlines())}" for name, x in results.failures.items()]
     return [harmless(line) for line in lines]
@@ -57,6 +58,7 @@ def summary_cells(run: Standings, row: Row, title: str = "") -> dict[str, str]:
         f"{run.confidence} interval ": scale.interval(change.interval, "+") if change else "",
         **({"Relative": _share(row.relative)} if by_mean else {}),
         "Seconds": "" if row.seconds is None else f"{row.seconds:,.2f}",
+        "Data": "+".join(row.splits) or "none" * (run.shows_data and row in run.ranked),
     }
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import Field
 
@@ -35,6 +35,22 @@ class Difference(Record):
         return self.interval is not None and not self.interval[0] <= 0 <= self.interval[1]
 
 
+class Trial(Record):
+    values: dict[str, bool | int | float | str]
+    early: float | None = None  # on a subsample
+    score: float | None = None  # none if it was dropped after that, or failed
+    failure: str | None = None
+    seconds: float = 0
+
+
+class Search(Record):
+    sampler: str
+    objective: str  # in words; higher is better
+    is_fraction: bool = True
+    chosen: int = Field(ge=0)  # among the trials
+    trials: list[Trial]
+
+
 class Row(Record):
     name: str
     scores: dict[str, float]  # by task
@@ -47,11 +63,16 @@ class Row(Record):
     against: dict[str, Difference] = Field(default_factory=dict)  # base, experts and best
     against_base: dict[str, Difference] = Field(default_factory=dict)  # by task
     hash: str | None = None
+    is_ensemble: bool = False  # and so not ranked
     # Only a merge has these.
     method: str | None = None
     seconds: float | None = None
     recipe: str | None = None  # its path within the run's folder
     recipe_text: str | None = None
+    splits: list[str] = Field(default_factory=list)  # whose data went into it
+    data: str | None = None  # the same in words
+    entry: dict[str, Any] | None = None  # that makes it again with no search, if it used data
+    search: Search | None = None
 
 
 class Flag(Record):
@@ -76,7 +97,7 @@ class Similarity(Record):
 
 
 class StageTime(Record):
-    kind: str  # check, pretrain, train, head, copy, merge, score or compare
+    kind: str  # check, pretrain, train, head, copy, tune, merge, score or compare
     name: str
     seconds: float  # of a cached stage, when it ran
     cached: bool = False
@@ -86,7 +107,7 @@ class StageTime(Record):
 
 
 class Results(Record):
-    """`rows` has the base and the experts first, and then the others from best to worst."""
+    """`rows` has the base, the experts and any ensembles, then the rest from best to worst."""
 
     format: int = FORMAT
     name: str = ""

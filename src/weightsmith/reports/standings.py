@@ -22,8 +22,10 @@ class Standings:
         rows = {row.name: row for row in results.rows}
         self.base, self.experts = rows.pop(BASE, None), rows.pop(EXPERTS, None)
         self.references = [row for row in (self.base, self.experts) if row]
-        self.ranked = sorted(rows.values(), key=self._place)
-        self.rows = self.references + self.ranked
+        self.ensembles = [row for row in rows.values() if row.is_ensemble]
+        self.ranked = sorted((x for x in rows.values() if not x.is_ensemble), key=self._place)
+        self.rows = self.references + self.ensembles + self.ranked
+        self.shows_data = any(row.splits for row in self.ranked)
         self.best = self.ranked[0] if self.ranked else None
         self.ties = [row for row in self.ranked if self.status(row) == "noise"]
         merged = results.failures or any(x.method or x.recipe for x in self.ranked)
@@ -55,7 +57,7 @@ class Standings:
 
     def status(self, row: Row) -> str:
         """`reference`, `best`, or how the row fares against the best."""
-        if row.name in (BASE, EXPERTS):
+        if row.name in (BASE, EXPERTS) or row.is_ensemble:
             return "reference"
         return "best" if row is self.best else self.scale.outcome(row.against.get("best"))
 

@@ -21,6 +21,8 @@ def written(
     """What follows each prompt, up to an end token or one of the texts in `until`."""
     if not all(prompts):
         raise InputError("There is no prompt to answer. Give the task an `input` and a `target`.")
+    if not hasattr(model, "generate"):
+        raise InputError(f"A {type(model).__name__} cannot write text. Use the metric perplexity.")
     longest, is_pair = max(map(len, prompts)), model.config.is_encoder_decoder
     room = getattr(model.config, "max_position_embeddings", None) or 1 << 30
     limits = [max(1, min(max_new_tokens, room - (0 if is_pair else len(x)))) for x in prompts]

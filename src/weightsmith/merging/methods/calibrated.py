@@ -89,7 +89,9 @@ class RegMean(_Calibrated):
                 diagonal, gram = gram.diagonal().copy(), self.alpha * gram.astype(np.float64)
                 np.fill_diagonal(gram, diagonal)
                 grams += gram
-                delta = delta.reshape(side, -1) if first.is_transposed else delta.reshape(-1, side).T
+                delta = (
+                    delta.reshape(side, -1) if first.is_transposed else delta.reshape(-1, side).T
+                )
                 target += gram @ delta
             np.fill_diagonal(grams, grams.diagonal() + (_RIDGE * grams.diagonal().mean() or 1))
             solved = np.linalg.solve(grams, target).astype(unrounded(mean).dtype.storage)

@@ -13,9 +13,9 @@ from weakref import WeakKeyDictionary
 from weightsmith.config.choices import Choice
 from weightsmith.config.spec import Spec
 from weightsmith.merging.statistics import Kind, Statistic
-from weightsmith.weights.whole import Cost
 from weightsmith.weights.engine import Engine, Once, current_engine, remembered
 from weightsmith.weights.tensor import LazyTensor, ancestry
+from weightsmith.weights.whole import Cost
 
 Value = TypeVar("Value")
 

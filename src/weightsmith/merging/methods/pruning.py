@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from weightsmith.weights.selection import Cut, find_cuts, find_joint_cuts
 from weightsmith.merging.methods.method import Inputs
+from weightsmith.weights.selection import Cut, find_cuts, find_joint_cuts
 from weightsmith.weights.shelf import reused
 from weightsmith.weights.statistics import absolute_sums
 from weightsmith.weights.steps import Tensors

@@ -40,9 +40,9 @@ def _floor_of_sum(deltas: Deltas) -> float:
 class Tsv(MatrixMethod):
     """TSV-Merge: gives each model an equal share of the rank, and makes those parts orthogonal.
 
-    Of `n` models, each keeps its `floor(rank / n)` leading singular triples. The left vectors of all
-    are replaced by the nearest orthonormal ones, and so are the right. A matrix with a side shorter
-    than `n` is averaged.
+    Of `n` models, each keeps its `floor(rank / n)` leading singular triples. The left vectors of
+    all are replaced by the nearest orthonormal ones, and so are the right. A matrix with a side
+    shorter than `n` is averaged.
     """
 
     def least_side(self, models: int) -> int:
@@ -63,7 +63,7 @@ class Tsv(MatrixMethod):
 class IsoC(MatrixMethod):
     """Iso-C: sums the deltas, and gives every singular value of the sum their mean.
 
-    `B + λ · mean(σ) · UVᵀ`, where `UΣVᵀ = Σ wᵢDᵢ`.
+    `B + λ · mean(S) · UVᵀ`, where `USVᵀ = Σ wᵢDᵢ`.
     """
 
     def operations(self, rows: int, columns: int, models: int) -> float:

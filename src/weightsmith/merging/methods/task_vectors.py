@@ -22,13 +22,13 @@ from weightsmith.weights.shelf import reused
 from weightsmith.weights.steps import (
     Tensors,
     absolute,
-    clamp,
-    total,
-    where_larger,
     agreeing_sum,
+    clamp,
     keep_by_rank,
     keep_randomly,
+    total,
     weighted_sum,
+    where_larger,
 )
 from weightsmith.weights.tensor import LazyTensor
 

@@ -13,7 +13,6 @@ from weightsmith.merging.methods.method import Base, Inputs, Method, PerModel
 from weightsmith.weights.tensor import LazyTensor
 
 
-
 class WithData(Method):
     needs_data = True
 
@@ -41,7 +40,8 @@ class AdaMerging(WithData):
     """
 
     by: Granularity = Field(
-        Granularity.LAYER, description="A weight for each `task`, or for each `layer`'s tensors too."
+        Granularity.LAYER,
+        description="A weight for each `task`, or for each `layer`'s tensors too.",
     )
     initial: float = Field(0.3, description="All weights at the start.")
     steps: int = Field(300, ge=0, le=1_000_000, description="Each takes a batch of every task.")
@@ -78,4 +78,6 @@ class Ensemble(WithData):
     base = Base.ORDINARY
 
     weight: PerModel = Field((1.0,), description="The model's share of a mean.")
-    combine: Combination = Field(Combination.MEAN, description="`mean`, or the `max` of each output.")
+    combine: Combination = Field(
+        Combination.MEAN, description="`mean`, or the `max` of each output."
+    )

@@ -11,6 +11,7 @@ from weightsmith.config.documents import Document
 from weightsmith.merging.cast import Cast
 from weightsmith.merging.findings import Findings
 from weightsmith.merging.kinship import check_kinship
+from weightsmith.merging.methods import METHODS
 from weightsmith.merging.planning.ordering import in_order, worth_writing
 from weightsmith.merging.planning.stage import StagePlan, plan_stage
 from weightsmith.merging.recipe.reading import read_stages
@@ -18,12 +19,11 @@ from weightsmith.merging.record import record_files
 from weightsmith.weights.checkpoint import Checkpoint
 from weightsmith.weights.comparing import equal, look_equal
 from weightsmith.weights.engine import configured, running
-from weightsmith.weights.whole import room_for
-from weightsmith.merging.methods import METHODS
 from weightsmith.weights.loading import Loader
 from weightsmith.weights.locations import Location
 from weightsmith.weights.spilling import spilled
 from weightsmith.weights.tensor import LazyTensor
+from weightsmith.weights.whole import room_for
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 from weightsmith.errors import InputError
@@ -20,7 +20,6 @@ from weightsmith.merging.recipe.reading import Stage
 from weightsmith.merging.recipe.references import Reference
 from weightsmith.merging.statistics import Statistic, read_statistics
 from weightsmith.weights.adapters.names import conv1d_weights
-from weightsmith.weights.whole import Cost
 from weightsmith.weights.dtypes import DType, promote
 from weightsmith.weights.expressions import Deferred
 from weightsmith.weights.naming import core_name
@@ -29,6 +28,7 @@ from weightsmith.weights.statistics import count_nonzero
 from weightsmith.weights.steps import clamp, mean, rounded
 from weightsmith.weights.structure import View
 from weightsmith.weights.tensor import LazyTensor
+from weightsmith.weights.whole import Cost
 
 _RULE = "Add a rule, such as `tensors: [{filter: PART_OF_NAME, use: base}]`"
 
@@ -40,7 +40,7 @@ class Outcome:
     remark: str = ""  # what happens to it, unless it is merged from all the inputs
     method: Method | None = None
     inputs: Sequence[tuple[Model, str]] = ()  # without the base
-    cost: Cost = Cost()
+    cost: Cost = field(default_factory=Cost)
 
 
 class TensorMaker:
@@ -170,7 +170,9 @@ class TensorMaker:
         if method is None:
             return Outcome(task.name, None)
 
-        statistics = [self._statistics_of(source).get(task.input_names[source]) for source in experts]
+        statistics = [
+            self._statistics_of(source).get(task.input_names[source]) for source in experts
+        ]
         inputs = Inputs(
             task.name,
             present[segment.base] if segment.base else None,

@@ -1,0 +1,143 @@
+"""Training a merged model to give each expert's outputs on that expert's inputs."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn import functional
+
+from weightsmith.calibration.adamerging import shuffled
+from weightsmith.calibration.lab import Feed, Lab, gradients
+from weightsmith.calibration.outputs import Outputs
+from weightsmith.calibration.piles import Pile
+from weightsmith.calibration.settings import Distillation
+from weightsmith.weights.checkpoint import Checkpoint
+from weightsmith.weights.engine import running
+from weightsmith.weights.statistics import count_nonzero, dots
+
+_ROOM = 500_000_000  # for all the experts' outputs; more go to a temporary file
+_CLASSES = 128  # of more than that, the likeliest are kept, and the rest count as one
+_RATE = 0.05  # of the typical change that fine-tuning made to a weight
+_WARM_UP = 20  # steps
+_RECENCY = 4  # the result is a mean of the weights, in which step t counts as t to this power
+
+
+class Target(NamedTuple):
+    values: torch.Tensor  # numbers, or log-probabilities
+    classes: torch.Tensor | None  # that the values are of, unless they are of all
+    features: torch.Tensor | None
+
+
+class Lesson:
+    """What an expert gives on one task's inputs."""
+
+    def __init__(self, lab: Lab, expert: str, feed: Feed, room: int) -> None:
+        self.feed, self._targets = feed, Pile(lab.device, room)
+        self._order = shuffled(len(feed.batches), lab.seed)
+        self._numbers, self._features = _Spread(), _Spread()
+        lab.use(lab.models[expert])
+        with lab.running(feed) as run:
+            for rows, are_logits, features in map(run, feed.batches):
+                is_wide = are_logits and rows.shape[1] > _CLASSES
+                classes = rows.topk(_CLASSES).indices if is_wide else None
+                values = _log_chances(rows, classes) if are_logits else rows
+                self._targets.append(Target(values, classes, features))
+                self._numbers.add(None if are_logits else rows)
+                self._features.add(features)
+
+    def next_loss(self, run: Callable[[Any], Outputs]) -> torch.Tensor:
+        """Two classes say little of a sample, so the features that the head reads count too."""
+        number = next(self._order)
+        (rows, are_logits, features), target = run(self.feed.batches[number]), self._targets[number]
+        if are_logits:
+            own = _log_chances(rows, target.classes)
+            loss = functional.kl_div(own, target.values, reduction="batchmean", log_target=True)
+        else:
+            loss = functional.mse_loss(rows, target.values) / self._numbers.variance
+        if features is not None:
+            loss = loss + functional.mse_loss(features, target.features) / self._features.variance
+        return loss
+
+
+def lessons_for(lab: Lab, experts: Sequence[str], settings: Distillation) -> list[Lesson]:
+    pairs = lab.lessons(experts)
+    feeds = [lab.feed(task, settings.samples, settings.batch_size) for _, task in pairs]
+    return [
+        Lesson(lab, x, own, _ROOM // len(pairs)) for (x, _), own in zip(pairs, feeds, strict=True)
+    ]
+
+
+def usual_rate(base: Checkpoint, experts: Sequence[Checkpoint], names: Sequence[str]) -> float:
+    """From the root mean square of the changes, among the weights that were changed at all."""
+    squares = count = 0.0
+    with running():
+        for expert, name in itertools.product(experts, names):
+            if name in expert and name in base and expert[name].shape == base[name].shape:
+                delta = expert[name] - base[name]
+                squares, count = squares + dots([(delta, delta)])[0], count + count_nonzero(delta)
+    return float(f"{_RATE * math.sqrt(squares / count):.2g}") if count else 1e-5
+
+
+def distil(
+    lab: Lab,
+    lessons: Sequence[Lesson],
+    names: Mapping[torch.Tensor, Any],
+    rate: float,
+    steps: int | None,
+    deadline: float,
+) -> int:
+    """Train those live parameters, and return the steps taken.
+
+    No step depends on how many will follow, so a run that ended by time can be repeated by steps.
+    """
+    parameters = list(names)
+    exact = [x.detach().float() for x in parameters]  # the same memory, if they are float32
+    means = [x.clone() for x in exact]
+    optimizer, step = torch.optim.Adam(exact, rate, betas=(0.9, 0.99), fused=True), 0
+    while step != steps and time.perf_counter() < deadline:
+        lesson, step = lessons[step % len(lessons)], step + 1
+        with lab.running(lesson.feed) as run:
+            found = gradients(partial(lesson.next_loss, run), parameters)
+        for x, gradient in zip(exact, found, strict=True):
+            x.grad = gradient if gradient is None else gradient.contiguous()
+        optimizer.param_groups[0]["lr"] = rate * min(step / _WARM_UP, 1)
+        optimizer.step()
+        torch._foreach_lerp_(means, exact, (_RECENCY + 1) / (_RECENCY + step))
+        for parameter, x in zip(parameters, exact, strict=True):
+            if parameter.dtype is not x.dtype:
+                parameter.data.copy_(x)
+    for parameter, mean in zip(parameters, means, strict=True):
+        parameter.data.copy_(mean)
+    return step
+
+
+def _log_chances(logits: torch.Tensor, classes: torch.Tensor | None) -> torch.Tensor:
+    logs = logits.log_softmax(-1)
+    if classes is None:
+        return logs
+    others = logs.scatter(-1, classes, -1e4).logsumexp(-1, keepdim=True)
+    return torch.cat([logs.gather(-1, classes), others], -1)
+
+
+class _Spread:
+    """The mean variance of the columns, so that a squared error has no unit."""
+
+    def __init__(self) -> None:
+        self._count, self._sums = 0, torch.zeros(2, 1, dtype=torch.float64)
+
+    def add(self, rows: torch.Tensor | None) -> None:
+        if rows is not None:
+            rows = rows.cpu().double()
+            self._sums = self._sums + torch.stack([rows.sum(0), rows.square().sum(0)])
+            self._count += len(rows)
+
+    @property
+    def variance(self) -> float:
+        mean, square = self._sums / self._count
+        return float(max((square - mean.square()).mean(), 1e-6 * square.mean())) or 1.0

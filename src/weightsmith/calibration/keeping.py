@@ -1,0 +1,35 @@
+"""What calibration and tuning need of an experiment: its planner, and its memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, Protocol
+
+from weightsmith.merging.planning.plan import Plan
+from weightsmith.weights.checkpoint import Checkpoint
+
+Entry = dict[str, Any]  # a recipe that names its models as the experiment does
+Planning = Callable[[Entry], Plan]
+STATISTICS, REFINED = "statistics", "refined"  # folders
+
+
+class Kept(NamedTuple):
+    value: Any
+    seconds: float  # when it was computed
+
+
+class Keeper(Protocol):
+    """Nothing is computed twice, also after a kill."""
+
+    def key(self, tasks: Iterable[str], *parts: Any) -> str:
+        """It covers those tasks' training and validation data. Models count by their weights."""
+
+    def value(self, key: str, compute: Callable[[], Any]) -> Kept:
+        """For plain data."""
+
+    def model(
+        self, key: str, kind: str, name: str, make: Callable[[], tuple[Checkpoint, Any]]
+    ) -> tuple[Checkpoint, Any]:
+        """For weights, which are saved, and plain data about them."""
+
+    def say(self, line: str) -> None: ...

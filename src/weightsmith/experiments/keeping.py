@@ -1,0 +1,82 @@
+"""The store, as calibration and tuning use it."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterable
+from functools import cache
+from typing import Any
+
+from weightsmith.calibration.keeping import Kept
+from weightsmith.evaluation.bench import Heads
+from weightsmith.experiments.keys import Keys
+from weightsmith.experiments.store import Store
+from weightsmith.weights.checkpoint import Checkpoint
+from weightsmith.weights.loading import load
+
+
+class StoreKeeper:
+    """For one merge. Its clock also counts the time that each reused result once took."""
+
+    def __init__(self, store: Store, keys: Keys, heads: Heads) -> None:
+        self._store, self.say = store, store.say
+        self._task_key = cache(lambda name: keys.tuning(name, heads[name]))
+        self._models: dict[str, tuple[Checkpoint, Any]] = {}
+        self._counted: set[str] = set()
+        self._earlier = 0.0
+        self.has_computed = False
+
+    def clock(self) -> float:
+        return time.perf_counter() + self._earlier
+
+    def key(self, tasks: Iterable[str], *parts: Any) -> str:
+        return self._store.key("tuning", [*map(self._task_key, tasks)], self._digested(parts))
+
+    def key_of_all(self) -> str:
+        """Of all that has been used so far."""
+        return self._store.key("tuning", sorted(self._counted))
+
+    def value(self, key: str, compute: Callable[[], Any]) -> Kept:
+        record = self._store.record(key)
+        if record is None:
+            record = self._computed(key, lambda: {"value": compute()})
+        self._count(key, record)
+        return Kept(record["value"], record["seconds"])
+
+    def model(
+        self, key: str, kind: str, name: str, make: Callable[[], tuple[Checkpoint, Any]]
+    ) -> tuple[Checkpoint, Any]:
+        path, store = self._store.place(kind, name), self._store
+
+        def write() -> dict[str, Any]:
+            checkpoint, facts = make()
+            checkpoint.save(path, overwrite=True, fsync=False)  # its hash is checked before a reuse
+            return {"value": facts, "hash": store.digest(load(path))}
+
+        if key not in self._models:  # the same tensors each time, so that what is made of them is
+            found = store.model_at(path, key)
+            record = store.record(key) if found is not None else self._computed(key, write)
+            self._count(key, record)
+            self._models[key] = load(path), record["value"]
+        return self._models[key]
+
+    def _computed(self, key: str, compute: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        started, before = self.clock(), set(self._counted)
+        record = compute()
+        record |= {"seconds": self.clock() - started, "within": sorted(self._counted - before)}
+        self._store.remember(key, record)
+        self._counted.add(key)
+        self.has_computed = True
+        return record
+
+    def _count(self, key: str, record: dict[str, Any]) -> None:
+        if key not in self._counted:
+            self._earlier += record["seconds"]
+            self._counted |= {key, *record["within"]}
+
+    def _digested(self, value: Any) -> Any:
+        if isinstance(value, Checkpoint):
+            return self._store.digest(value)
+        if isinstance(value, dict):
+            return {key: self._digested(item) for key, item in value.items()}
+        return [*map(self._digested, value)] if isinstance(value, list | tuple) else value

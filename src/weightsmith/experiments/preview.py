@@ -1,0 +1,34 @@
+"""What a run's merges will take, before anything is trained or written."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from weightsmith.config.sizes import format_size
+from weightsmith.errors import counted, listing
+from weightsmith.experiments.experts import Trainees
+from weightsmith.text import brief_seconds, harmless, table
+from weightsmith.tuning.estimates import needs_of, seconds_a_sample
+from weightsmith.tuning.fusing import Fuser
+
+
+def preview(fusers: Mapping[str, Fuser], trainees: Trainees) -> list[str]:
+    lines = ["The experiment is in order. Nothing was written: this is a dry run."]
+    if pending := [trainee.name for trainee in trainees.pending()]:
+        lines.append(
+            f"It would first train {counted(len(pending), 'model')}: {listing(pending, 12)}."
+        )
+    if not fusers:
+        return lines
+    pace = seconds_a_sample(next(iter(fusers.values())).lab)
+    rows = [("Merge", "Method", "Data", "Time", "Memory")]
+    for name, fuser in fusers.items():
+        needs, judge = needs_of(fuser, pace), fuser.judge
+        splits = ["train"] * fuser.uses_inputs + ["valid"] * bool(judge and judge.sizes)
+        time = f"{'up to ' * needs.is_limit}{brief_seconds(needs.seconds)}" if needs.seconds else ""
+        method, memory = fuser.entry["merge_method"], format_size(needs.memory)
+        rows.append((harmless(name), method, "+".join(splits) or "none", time, memory))
+    note = (
+        "These are rough, and leave out training, scoring, your own objective and what is cached."
+    )
+    return [*map(harmless, lines), "", *table(rows, indent="", right_from=3), "", note]

@@ -1,0 +1,68 @@
+"""Several live models as one."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from weightsmith.errors import InputError
+from weightsmith.merging.methods.with_data import Combination
+
+
+class Ensemble(nn.Module):
+    """Runs every model, and gives the `mean` of their outputs, or the `max` of each element.
+
+    `weights` are for a mean, and are scaled to a sum of 1. An output is a tensor, or a tuple, dict
+    or transformers output of tensors. What is not a floating-point tensor is the first model's.
+    """
+
+    def __init__(
+        self,
+        models: Iterable[nn.Module],
+        weights: Sequence[float] | None = None,
+        combine: str = "mean",
+    ) -> None:
+        super().__init__()
+        models = list(models.values() if isinstance(models, Mapping) else models)
+        if not models or not all(isinstance(model, nn.Module) for model in models):
+            raise InputError("An ensemble needs a list of live models, each an nn.Module.")
+        self.models, self.combine = nn.ModuleList(models), Combination(combine)
+        self.weights = shares([1] * len(models) if weights is None else weights, self.combine)
+        if len(self.weights) != len(models):
+            raise InputError(f"There are {len(models)} models, but {len(self.weights)} weights.")
+        self.training = models[0].training
+
+    def forward(self, *inputs: Any, **named: Any) -> Any:
+        return self._joined([model(*inputs, **named) for model in self.models])
+
+    def _joined(self, outputs: Sequence[Any]) -> Any:
+        first = outputs[0]
+        if isinstance(first, torch.Tensor) and first.is_floating_point():
+            if len(shapes := {tuple(x.shape) for x in outputs}) > 1:
+                raise InputError(f"The models' outputs differ in shape: {sorted(shapes)}.")
+            stacked = torch.stack([x.to(first.device) for x in outputs], -1)
+            if self.combine is Combination.MAX:
+                return stacked.amax(-1)
+            return (stacked * stacked.new_tensor(self.weights)).sum(-1)
+        if isinstance(first, dict):
+            joined = copy.copy(first)
+            for key in first:
+                joined[key] = self._joined([x[key] for x in outputs])
+            return joined
+        if isinstance(first, tuple | list):
+            parts = map(self._joined, zip(*outputs, strict=True))
+            return getattr(type(first), "_make", type(first))(parts)
+        return first
+
+
+def shares(weights: Sequence[float], combine: Combination) -> list[float]:
+    if not all(0 <= x < math.inf for x in weights) or not sum(weights):
+        raise InputError(f"An ensemble's weights are 0 or more, and not all 0: {list(weights)}.")
+    if combine is Combination.MAX and len(set(weights)) > 1:
+        raise InputError("A maximum has no weights. Remove them, or combine by the mean.")
+    return [float(x / sum(weights)) for x in weights]

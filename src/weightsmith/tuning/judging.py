@@ -1,0 +1,197 @@
+"""Scoring candidates. A trial writes no model, and its score is kept for a later run."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from weightsmith.calibration.calibrator import Calibrator
+from weightsmith.calibration.keeping import Entry
+from weightsmith.data.splits import Phase
+from weightsmith.errors import InputError
+from weightsmith.evaluation.observing import Scorecard, is_fraction
+from weightsmith.reports.results import BASE, Search, Trial
+from weightsmith.tuning.settings import Tuning
+from weightsmith.weights.checkpoint import Checkpoint
+
+_EARLY_SHARE, _FEWEST_EARLY = 4, 100  # a quarter of the samples, but no fewer than that
+
+
+@dataclass(eq=False)
+class Candidate:
+    values: dict[str, Any]
+    entry: Entry
+    early: float | None = None  # on the subsample
+    score: float | None = None
+    failure: str | None = None
+    seconds: float = 0
+
+    @property
+    def figure(self) -> float:
+        """What a sampler goes by."""
+        return next(x for x in (self.early, self.score, -math.inf) if x is not None)
+
+
+class Judge:
+    """Its clock is the sum of the trials' recorded times, so a resumed search decides alike."""
+
+    def __init__(self, calibrator: Calibrator, tuning: Tuning) -> None:
+        self._calibrator, self._lab, self._tuning = calibrator, calibrator.lab, tuning
+        self._tasks = self._lab.with_split(Phase.VALID)
+        self.candidates: list[Candidate] = []
+        self.seconds = 0.0
+        self._metrics: list[str] = []
+        if not self._tasks and not tuning.objective:
+            raise InputError(
+                "No task has a validation split to choose by. Add one, set the tasks' "
+                "`valid_fraction`, or give `tuning.objective`."
+            )
+
+    @cached_property
+    def sizes(self) -> dict[str, int]:
+        """Of each task's validation data, if that is what counts."""
+        tasks = () if self._tuning.objective else self._tasks
+        return {name: self._lab.size(name, self._tuning.samples, Phase.VALID) for name in tasks}
+
+    @cached_property
+    def early_samples(self) -> int | None:
+        """None, where a subsample would save little."""
+        largest = max(self.sizes.values(), default=0)
+        samples = max(largest // _EARLY_SHARE, _FEWEST_EARLY)
+        return samples if 2 * samples <= largest else None
+
+    def glance(self, values: dict[str, Any], entry: Entry) -> Candidate:
+        """Score a new candidate on the subsample, if there is one."""
+        if known := next((x for x in self.candidates if x.values == values), None):
+            return known
+        self.candidates.append(candidate := Candidate(values, entry))
+        if self.early_samples:
+            candidate.early = self._tried(candidate, self.early_samples)
+        else:
+            self.examine(candidate)
+        return candidate
+
+    def examine(self, candidate: Candidate) -> float:
+        """On all the validation data."""
+        if candidate.score is None and not candidate.failure:
+            candidate.score = self._tried(candidate, self._tuning.samples)
+        return -math.inf if candidate.score is None else candidate.score
+
+    def examine_weights(self, values: dict[str, Any], weights: Checkpoint) -> Candidate:
+        def use() -> Checkpoint:
+            self._lab.use(weights)
+            return weights
+
+        self.candidates.append(candidate := Candidate(values, {}))
+        key = self._calibrator.keeper.key(self._lab.tasks, "trial", weights, *self._settings())
+        candidate.score = self._noted(candidate, key, use, self._tuning.samples)
+        return candidate
+
+    def best(self, penalty: Callable[[Candidate], float] = lambda _: 0) -> Candidate:
+        """Of those that were examined. `penalty` decides between equals."""
+        if not (scored := [x for x in self.candidates if x.score is not None]):
+            raise InputError(f"Every trial failed. The first: {self.candidates[0].failure}")
+        return max(scored, key=lambda x: (x.score, -penalty(x)))
+
+    def record(self, sampler: str, chosen: Candidate) -> Search:
+        title = "score relative to the experts"
+        if self._tuning.objective:
+            title = self._tuning.objective.name
+        elif names := set(self._metrics):
+            title = (
+                f"{'mean ' * (len(self._tasks) > 1)}{names.pop() if len(names) == 1 else 'score'}"
+            )
+        return Search(
+            sampler=sampler,
+            objective=title,
+            is_fraction=not self._tuning.objective,
+            chosen=self.candidates.index(chosen),
+            trials=[Trial.model_validate(x, from_attributes=True) for x in self.candidates],
+        )
+
+    def _settings(self) -> tuple[Any, ...]:
+        keys = self._calibrator.keys
+        return self._tuning.objective, self._tuning.samples, keys.calibration, keys.batchnorm
+
+    def _tried(self, candidate: Candidate, samples: int | None) -> float | None:
+        calibrator, entry = self._calibrator, candidate.entry
+        try:
+            key = calibrator.key("trial", entry, samples, *self._settings())
+        except InputError as error:  # as where weights sum to zero
+            candidate.failure = str(error)
+            return None
+        return self._noted(candidate, key, lambda: self._use(entry), samples)
+
+    def _use(self, entry: Entry) -> Checkpoint:
+        calibrator = self._calibrator
+        if self._tuning.objective and not calibrator.keys.batchnorm:
+            return calibrator.planning(calibrator.ordinary(entry)).checkpoint
+        return calibrator.use(entry)
+
+    def _noted(
+        self, candidate: Candidate, key: str, use: Callable[[], Checkpoint], samples: int | None
+    ) -> float | None:
+        def measure() -> dict[str, Any]:
+            try:
+                found = self._measured(use(), samples)
+            except InputError as error:
+                found = {"failure": str(error)}
+            words = ", ".join(f"{name} {x}" for name, x in list(candidate.values.items())[:4])
+            self._calibrator.keeper.say(f"Tried {words}{', ...' * (len(candidate.values) > 4)}.")
+            return found
+
+        kept = self._calibrator.keeper.value(key, measure)
+        candidate.seconds += kept.seconds
+        self.seconds += kept.seconds
+        candidate.failure = kept.value.get("failure")
+        return None if candidate.failure else self._combined(kept.value)
+
+    def _measured(self, weights: Checkpoint, samples: int | None) -> dict[str, Any]:
+        if not self._tuning.objective:
+            return {"tasks": {name: self._on_task(name, samples) for name in self._tasks}}
+        value = self._tuning.objective.build()(weights)
+        if not hasattr(value, "__float__") or np.ndim(value) or not math.isfinite(value):
+            raise InputError(f"The objective should give a finite number, not {value!r:.40}.")
+        return {"objective": float(value)}
+
+    def _on_task(self, name: str, samples: int | None) -> tuple[str, bool, float]:
+        card, observed = Scorecard(self._lab.tasks[name]), self._lab.observe(name, samples)
+        metric, value = next(iter(card.scores(observed).items()))
+        return metric, card.higher_is_better(observed, metric), float(value)
+
+    def _combined(self, found: dict[str, Any]) -> float:
+        """The mean, if all are fractions; or else the mean gain on each task's expert, from 1."""
+        if "objective" in found:
+            return float(found["objective"])
+        scores = found["tasks"]
+        if all(higher and is_fraction(metric, [x]) for metric, higher, x in scores.values()):
+            self._metrics = [metric for metric, _, _ in scores.values()]
+            return math.fsum(x for _, _, x in scores.values()) / len(scores)
+        gains = [
+            (1 if higher else -1)
+            * (x - self._references[name])
+            / (abs(self._references[name]) or 1)
+            for name, (_, higher, x) in scores.items()
+        ]
+        return 1 + math.fsum(gains) / len(gains)
+
+    @cached_property
+    def _references(self) -> dict[str, float]:
+        lab, keeper, samples = self._lab, self._calibrator.keeper, self._tuning.samples
+        models = {name: lab.models.get(name, lab.models[BASE]) for name in self._tasks}
+
+        def measure() -> dict[str, float]:
+            found = {}
+            for name, model in models.items():
+                lab.use(model)
+                found[name] = self._on_task(name, samples)[2]
+            return found
+
+        return dict(
+            keeper.value(keeper.key(self._tasks, "experts", models, samples), measure).value
+        )

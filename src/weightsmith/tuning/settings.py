@@ -1,0 +1,80 @@
+"""The keys that an experiment's merge has for searching."""
+
+from __future__ import annotations
+
+from enum import auto
+from typing import Annotated, Any, Self
+
+from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
+
+from weightsmith.calibration.settings import DataKeys
+from weightsmith.config.blocks import Block, fault
+from weightsmith.config.choices import Choice
+from weightsmith.config.components import Component
+from weightsmith.tuning import OBJECTIVES
+
+MOST_TRIALS = 10_000
+
+
+class Owner(Choice):
+    ALL = auto()
+    EXPERT = auto()
+
+
+class Range(Block):
+    low: float | None = None
+    high: float | None = None
+    values: tuple[bool | float | str, ...] = Field(default=(), max_length=MOST_TRIALS)
+    steps: int | None = Field(default=None, ge=2, le=MOST_TRIALS, description="Of a grid.")
+    log: bool = False
+    by: Owner = Field(default=Owner.ALL, description="One value for `all`, or for each `expert`.")
+    layers: int | None = Field(
+        default=None, ge=2, description="A value for each of so many groups."
+    )
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> Self:
+        if self.values:
+            if self.model_fields_set & {"low", "high", "steps", "log"}:
+                raise fault((), "Give `values`, or `low` and `high`, but not both.")
+        elif self.low is None or self.high is None or self.low >= self.high:
+            raise fault((), "A range needs `low` and a larger `high`, or a list of values.")
+        elif self.log and self.low <= 0:
+            raise fault(("low",), "With `log`, `low` must be above zero.")
+        return self
+
+
+def _range(value: Any) -> Any:
+    if not isinstance(value, dict | list | tuple):
+        raise ValueError(f"Write {{low: ..., high: ...}} or a list of values, not {value!r:.40}.")
+    return value if isinstance(value, dict) else {"values": value}
+
+
+class Sampler(Choice):
+    GRID = auto()
+    TPE = auto()
+    CMAES = auto()
+
+
+class Tuning(Block):
+    sampler: Sampler | None = None
+    trials: int | None = Field(default=None, ge=1, le=MOST_TRIALS)
+    seconds: PositiveFloat | None = None
+    samples: PositiveInt | None = Field(
+        default=None, description="Validation samples of each task, at most."
+    )
+    objective: Annotated[Component, OBJECTIVES] | None = Field(
+        default=None, description="A function of the merged checkpoint. Higher is better."
+    )
+
+
+class MergeKeys(DataKeys):
+    """All that a merge may have in an experiment, and not in a recipe."""
+
+    search: dict[str, Annotated[Range, BeforeValidator(_range)]] = Field(default_factory=dict)
+    tuning: Tuning = Tuning()
+
+    @classmethod
+    def of(cls, entry: Any) -> Self:
+        own = entry.items() if isinstance(entry, dict) else ()
+        return cls.model_validate({key: value for key, value in own if key in cls.model_fields})

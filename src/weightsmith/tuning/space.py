@@ -1,0 +1,145 @@
+"""What a search may vary, and the entry that each choice of values gives."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from weightsmith.calibration.entries import listed, merged_names, with_parameters
+from weightsmith.calibration.filters import as_filters, layer_of
+from weightsmith.calibration.keeping import Entry
+from weightsmith.config.choices import unknown
+from weightsmith.errors import InputError, counted
+from weightsmith.merging.architecture.layers import in_layer
+from weightsmith.merging.methods import METHODS
+from weightsmith.merging.planning.plan import Plan
+from weightsmith.tuning.settings import MOST_TRIALS, Owner, Range, Sampler, Tuning
+from weightsmith.weights.naming import natural_order
+from weightsmith.weights.roles import Role, role_of
+
+Values = dict[str, Any]  # by dimension
+
+_STEPS, _TRIALS = 7, 30
+_NEAR = 0.04  # of a range: so close to its end is at its edge
+
+
+class Dimension(NamedTuple):
+    key: str
+    range: Range
+    is_whole: bool  # a number
+    expert: str | None
+
+    def grid(self) -> list[Any]:
+        if self.range.values:
+            return list(dict.fromkeys(map(self.tidy, self.range.values)))
+        spacing: Any = np.geomspace if self.range.log else np.linspace
+        points = spacing(self.range.low, self.range.high, self.range.steps or _STEPS).tolist()
+        return list(dict.fromkeys(map(self.tidy, points)))
+
+    def tidy(self, value: Any) -> Any:
+        """As one would write it."""
+        if type(value) is not float:
+            return value
+        return round(value) if self.is_whole else float(f"{value:.4g}")
+
+    def place(self, value: Any) -> float:
+        """From 0 at the lowest to 1 at the highest; in the middle if there is no such order."""
+        points = self.grid()
+        if len(points) < 3 - (not self.range.values) or any(type(x) in (bool, str) for x in points):
+            return 0.5
+        low, high, own = map(
+            math.log if self.range.log else float, (min(points), max(points), value)
+        )
+        return (own - low) / (high - low)
+
+
+class Space:
+    def __init__(self, entry: Entry, ranges: Mapping[str, Range], known: Mapping[str, Any]) -> None:
+        self._entry, self._known, method = entry, known, METHODS[entry["merge_method"]]
+        fields = dict(zip(method.key_names(), method.model_fields.values(), strict=True))
+        self.dimensions: dict[str, Dimension] = {}
+        self._groups: dict[int, dict[str, int]] = {}  # by their count: each tensor's group
+        for key, own in ranges.items():
+            if key not in fields:
+                raise InputError(f"`search`: {unknown('parameter', key, fields)}")
+            if own.by is Owner.EXPERT and not method.is_per_model(key):
+                raise InputError(f"`{key}` has one value for all the models. Remove `by`.")
+            for expert in listed(entry, known) if own.by is Owner.EXPERT else [None]:
+                for group in range(own.layers or 1):
+                    parts = key, expert and f"of {expert}", own.layers and f"in group {group + 1}"
+                    is_whole = fields[key].annotation is int
+                    name = " ".join(filter(None, parts))
+                    self.dimensions[name] = Dimension(key, own, is_whole, expert)
+
+    def learn_layers(self, plan: Plan) -> None:
+        """From the plan of any of its entries. Until then, the first group stands for all."""
+        names = merged_names(plan)
+        layers = sorted({layer_of(name) for name in names if in_layer(name)}, key=natural_order)
+        for count in {x.range.layers or 0 for x in self.dimensions.values()} - {0}:
+            if count > len(layers):
+                raise InputError(
+                    f"The model has {counted(len(layers), 'numbered layer')}, too few for {count} "
+                    "groups. Lower `layers`."
+                )
+            groups = {layer: number * count // len(layers) for number, layer in enumerate(layers)}
+            self._groups[count] = {
+                x: groups.get(layer_of(x), 0 if role_of(x) is Role.EMBEDDING else count - 1)
+                for x in names
+            }
+
+    def entry(self, values: Values) -> Entry:
+        chosen: dict[tuple[str | None, str], list[Any]] = {}
+        for name, dimension in self.dimensions.items():
+            chosen.setdefault((dimension.expert, dimension.key), []).append(values[name])
+        settings: dict[str | None, dict[str, Any]] = {None: {}}
+        for (expert, key), own in chosen.items():
+            groups = self._groups.get(len(own))
+            value = as_filters({x: own[n] for x, n in groups.items()}) if groups else own[0]
+            settings.setdefault(expert, {})[key] = value
+        entry = with_parameters(self._entry, settings.pop(None))
+        if settings:
+            parts = listed(entry, self._known).items()
+            entry["models"] = [with_parameters(part, settings[name]) for name, part in parts]
+        return entry
+
+    def extremes(self) -> Iterator[Values]:
+        """Each end of each range, and each listed value, for checking."""
+        lengths = (len(x.grid()) for x in self.dimensions.values() if x.range.values)
+        for index in *range(min(max(lengths, default=1), 20)), -1:
+            grids = {name: x.grid() for name, x in self.dimensions.items()}
+            yield {name: grid[min(index, len(grid) - 1)] for name, grid in grids.items()}
+
+    def strategy(self, tuning: Tuning) -> tuple[Sampler, int]:
+        """The sampler, and the most trials."""
+        dimensions = self.dimensions.values()
+        size = math.prod(len(x.grid()) for x in dimensions)
+        is_counted = len(dimensions) == 1 or all(
+            x.range.values or x.range.steps for x in dimensions
+        )
+        is_grid = is_counted and size <= (tuning.trials or MOST_TRIALS)
+        sampler = tuning.sampler or (Sampler.GRID if is_grid else Sampler.TPE)
+        if sampler is Sampler.GRID and size > MOST_TRIALS:
+            raise InputError(
+                f"This grid has over {MOST_TRIALS:,} points. Lower `steps`, or use the sampler tpe."
+            )
+        if sampler is Sampler.CMAES and any(x.range.values for x in dimensions):
+            raise InputError("CMA-ES needs `low` and `high`, not a list. Or use the sampler tpe.")
+        usual = MOST_TRIALS if tuning.seconds else max(_TRIALS, 5 * len(dimensions))
+        most = tuning.trials or (size if sampler is Sampler.GRID else usual)
+        return sampler, min(most, size) if sampler is Sampler.GRID else most
+
+    def off_centre(self, values: Values) -> float:
+        return sum(abs(x.place(values[name]) - 0.5) for name, x in self.dimensions.items())
+
+    def edges(self, values: Values) -> Iterator[tuple[str, Values]]:
+        """Each dimension that is at an end of its range, and the values with it beyond that."""
+        for name, dimension in self.dimensions.items():
+            place = dimension.place(values[name])
+            if not _NEAR < place < 1 - _NEAR:
+                end = (min if place < 0.5 else max)(dimension.grid())
+                step = 1 if dimension.is_whole else abs(end) / 10
+                if end and (dimension.key, end) != ("density", 1):  # there is no more than all
+                    yield name, values | {name: end + math.copysign(step, place - 0.5)}
