@@ -165,7 +165,104 @@ def ramplus_tl(base, models, epsilon=1e-5, r=0.1, alpha=0.2):
     return base + total
 
 
+def magmax(base, models, weight=(1, 1, 1), lambda_=0.5):
+    deltas = np.array([w * (model - base) for w, model in zip(weight, models, strict=True)])[::-1]
+    return base + lambda_ * np.take_along_axis(deltas, abs(deltas).argmax(0)[None], 0)[0]
+
+
+def consensus(base, models, threshold=0.4, votes=2, lambda_=0.3):
+    deltas = np.array([model - base for model in models])
+    matters = abs(deltas) > threshold * abs(deltas.sum(0) - deltas)
+    return base + lambda_ * deltas.sum(0) * (matters.sum(0) >= votes)
+
+
+def _on_matrices(combine, least=2, others=np.mean):
+    def merge(base, models, weight=None, lambda_=1, convolutions=True, **p):
+        deltas = [w * (x - base) for w, x in zip(weight or [1] * len(models), models, strict=True)]
+        is_matrix = base.ndim == 2 or (base.ndim > 2 and convolutions)
+        if not is_matrix or min(len(base), base.size // len(base)) < least:
+            return base + lambda_ * others(deltas, axis=0)
+        result = combine([delta.reshape(len(base), -1) for delta in deltas], **p)
+        return base + lambda_ * result.reshape(base.shape)
+
+    return merge
+
+
+def _triples(x, count=None):
+    u, s, vt = np.linalg.svd(x, full_matrices=False)
+    return u[:, :count], s[:count], vt[:count].T
+
+
+def _whitened(parts):
+    left, values, right = map(np.hstack, zip(*parts, strict=True))
+    left, right = (u @ v.T for u, _, v in map(_triples, (left, right)))
+    return left, values, right
+
+
+def _tsv(deltas):
+    u, s, v = _whitened([_triples(x, min(x.shape) // len(deltas)) for x in deltas])
+    return u * s @ v.T
+
+
+def _iso_c(deltas):
+    u, s, v = _triples(sum(deltas))
+    return s.mean() * u @ v.T
+
+
+def _iso_cts(deltas, common=0.8):
+    rank, count = min(deltas[0].shape), len(deltas)
+    share = min(round((rank - int(rank * common)) / count), rank // count)
+    shared = _triples(sum(deltas), rank - share * count)
+    own = [_triples(x - shared[0] @ shared[0].T @ x, share) for x in deltas]
+    u, s, v = _whitened([*own, shared])
+    return s.mean() * u @ v.T
+
+
+def _knots(deltas, density=0.3):
+    u, s, v = _triples(np.hstack(deltas))
+    parts = np.split(s[:, None] * v.T, len(deltas), axis=1)
+    parts = [x * ranked(x, 0, max(1, int(density * x.size))) for x in parts]
+    return u @ _voted(parts, np.ones(len(parts)), np.ones(len(parts)), True)
+
+
+def _wudi(deltas, steps=300, lr=1e-5):
+    import torch
+
+    deltas = torch.tensor(np.array(deltas))
+    merged = deltas.sum(0).requires_grad_()
+    optimizer = torch.optim.Adam([merged], lr)
+    for _ in range(steps):
+        optimizer.zero_grad()
+        sum(((merged - x) @ x.T).square().sum() / x.square().sum() for x in deltas).backward()
+        optimizer.step()
+    return merged.detach().numpy()
+
+
+def projected_sum(deltas, alpha=0.5):
+    total = deltas[0]
+    for delta in deltas[1:]:
+        u, s, vt = np.linalg.svd(total)
+        turned, count = u.T @ delta @ vt.T, np.argmax(np.cumsum(s) / s.sum() > alpha)
+        turned[range(len(s)), range(len(s))] = turned[:count, :count] = 0
+        total = total + u @ turned @ vt
+    return total
+
+
+def opcm(base, models, scaling, **p):
+    summed = _on_matrices(projected_sum, others=np.sum)(base, models, **p)
+    return base + (summed - base) / np.sqrt(len(models))
+
+
 FORMULAS = {
+    "magmax": magmax,
+    "expo": lambda base, models, alpha: (1 + alpha) * np.mean(models, axis=0) - alpha * base,
+    "consensus": consensus,
+    "tsv": _on_matrices(_tsv, least=3),
+    "iso_c": _on_matrices(_iso_c),
+    "iso_cts": _on_matrices(_iso_cts),
+    "knots": _on_matrices(_knots),
+    "wudi": _on_matrices(_wudi),
+    "opcm": opcm,
     "linear": linear,
     "task_arithmetic": _task_vectors(None, vote=False, normalize=False, rescale=False),
     "ties": _task_vectors(_largest, vote=True, normalize=True, rescale=False),

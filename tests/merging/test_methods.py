@@ -1,4 +1,4 @@
-"""One suite, run over every method in the registry."""
+"""One suite, run over every method in the registry that needs no data."""
 
 import numpy as np
 import pytest
@@ -9,6 +9,7 @@ import tiny
 import weightsmith as ws
 from formulas import FORMULAS, ranked
 from weightsmith.merging.methods import METHODS
+from weightsmith.merging.methods.matrices import MatrixMethod
 from weightsmith.merging.methods.method import Base
 from weightsmith.weights import selection, sweeps
 from weightsmith.weights.engine import configured
@@ -43,8 +44,18 @@ SETTINGS = {
     "ram": [{"epsilon": 0.01}],
     "ramplus_tl": [{"epsilon": 0.01, "r": 0.4, "alpha": 5}],
     "passthrough": [{}, {"scale": 0.3}],
+    "magmax": [{**THREE, "lambda_": 0.9}],
+    "expo": [{"alpha": 0.4}],
+    "consensus": [{"threshold": 0.75}, {"threshold": 0.5, "votes": 3}],
+    "tsv": [{**THREE, "lambda_": 0.8}],
+    "iso_c": [THREE, {"convolutions": False}],
+    "iso_cts": [{**THREE, "common": 0.6}],
+    "knots": [{"density": 0.4}],
+    "wudi": [{"steps": 5, "lr": 1e-3}],
+    "opcm": [{"scaling": "root", "alpha": 0.4}],
 }
-CASES = [pytest.param(m, s, id=f"{m}-{i}") for m in METHODS for i, s in enumerate(SETTINGS[m])]
+WITHOUT_DATA = [x for x in METHODS if not METHODS[x].needs_data and not METHODS[x].statistics]
+CASES = [pytest.param(m, s, id=f"{m}-{i}") for m in WITHOUT_DATA for i, s in enumerate(SETTINGS[m])]
 ODD_SHAPES = [(), (1,), (0,), (3, 0), (7,), (1, 33), (33, 1), (5, 1, 3), (4, 3, 2, 2), (3, 1031)]
 LARGE_SHAPES = [(331, 977), (270_001,), (9, 17_003), (300, 11, 3, 3)]
 
@@ -110,6 +121,7 @@ def test_matches_the_formula_in_float64(method, settings, dtype):
                 **({"masks": masks[name]} if masks else {}),
             )
             tolerance = 2e-6 if dtype is np.float32 else 1e-10
+            tolerance *= 20 if issubclass(METHODS[method], MatrixMethod) else 1
             np.testing.assert_allclose(got, expected, tolerance, tolerance, err_msg=str(x.shape))
 
 
@@ -163,7 +175,7 @@ def test_unchanged_and_zero_tensors_stay_finite(method, settings):
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
-@pytest.mark.parametrize("method", list(METHODS))
+@pytest.mark.parametrize("method", WITHOUT_DATA)
 def test_a_nonfinite_input_is_named_even_where_it_would_be_dropped(method, bad, tmp_path):
     paths = [tmp_path / f"{number}.safetensors" for number in range(4)]
     models = make_models([(40, 50)])

@@ -135,7 +135,7 @@ def _entry(experiment: Experiment, name: str, experts: list[str]) -> Entry:
 
 
 def _completed(experiment: Experiment, entry: Entry, experts: list[str]) -> dict[str, Any]:
-    recipe = {"seed": experiment.config.seed} | entry
+    recipe: dict[str, Any] = {"seed": experiment.config.seed, **entry}
     if str(recipe.get("merge_method")) not in METHODS:
         return recipe
     is_plain = isinstance(recipe.get("parameters") or {}, dict)

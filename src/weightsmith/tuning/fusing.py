@@ -55,6 +55,9 @@ class Fuser:
     ) -> None:
         self.entry, self.keys, self.lab = entry, keys, lab
         self.method = METHODS[entry["merge_method"]]
+        for key in _REFUSED.get(self.method, ()):
+            if getattr(keys, key):
+                raise InputError(f"{entry['merge_method']} takes no `{key}`. Remove it.")
         self.space = Space(entry, keys.search, lab.models) if keys.search else None
         calibrator = Calibrator(lab, keeper, planning, keys, ())
         extremes = map(self.space.entry, self.space.extremes()) if self.space else [entry]
@@ -154,10 +157,7 @@ class Fuser:
         return False
 
     def _check(self) -> None:
-        keys, name, lab = self.keys, self.entry["merge_method"], self.lab
-        for key in _REFUSED.get(self.method, ()):
-            if getattr(keys, key):
-                raise InputError(f"{name} takes no `{key}`. Remove it.")
+        keys, lab = self.keys, self.lab
         if self.method.needs_data:
             listed(self.entry, lab.models)
         if self.method is Ensemble and isinstance(method := method_of(self.plan), Ensemble):

@@ -69,7 +69,11 @@ class Space:
                 raise InputError(f"`{key}` has one value for all the models. Remove `by`.")
             for expert in listed(entry, known) if own.by is Owner.EXPERT else [None]:
                 for group in range(own.layers or 1):
-                    parts = key, expert and f"of {expert}", own.layers and f"in group {group + 1}"
+                    parts = (
+                        key,
+                        expert and f"of {expert}",
+                        f"in group {group + 1}" * bool(own.layers),
+                    )
                     is_whole = fields[key].annotation is int
                     name = " ".join(filter(None, parts))
                     self.dimensions[name] = Dimension(key, own, is_whole, expert)

@@ -1,0 +1,171 @@
+"""Scores and times of the strong methods, beside FusionBench's on the same experts.
+
+    python benchmarks/quality.py WORK --peer PYTHON [--text8 FILE] [--seeds 0 1 2]
+
+PYTHON is that of an environment with `fusion-bench==0.2.33` and `transformers<5`. FILE is the
+experiment of the text suite, whose data is not in this repository; without it, the suite is that of
+`image_suite.py`. Both sides get the same settings. A second run repeats nothing that is done.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+from pathlib import Path
+
+import image_suite
+import torch
+
+import weightsmith as ws
+
+PEER = Path(__file__).with_name("quality_peer.py")
+SAME = 1e-3  # Deltas that differ by less, relative to their norm, are scored only once.
+PEERS_TIES = {"density": 0.2, "normalize": False, "trim": "model"}
+# The scales are those that the peers chose on validation data, or else the defaults. FusionBench
+# would take hours over the usual 300 steps of WUDI and AdaMerging.
+TEXT8 = {
+    "magmax": {"lambda": 0.5},
+    "expo": {"alpha": 0.3},
+    "tsv": {"lambda": 0.8},
+    "iso_c": {"lambda": 1.0},
+    "iso_cts": {"lambda": 1.0},
+    "wudi": {"steps": 30},
+    "opcm": {},
+    "fisher": {},
+    "regmean": {"alpha": 0.9},
+    "regmean_plusplus": {"alpha": 0.9},
+    "adamerging": {"steps": 10, "initial": 0.15, "lr": 3e-3},
+}
+IMAGES = TEXT8 | {
+    "task_arithmetic": {},
+    "ties": PEERS_TIES,
+    "wudi": {"steps": 300},
+    "adamerging": {"steps": 300, "initial": 0.15, "lr": 1e-3},
+}
+SCALES = {"low": 0.1, "high": 3.2, "log": True, "steps": 11}
+SEARCHES = {name: {"lambda": SCALES} for name in ("ties", "magmax", "tsv", "iso_c", "iso_cts")}
+SEARCHES |= {name: {"alpha": [0.5, 0.9, 0.95, 0.99]} for name in ("regmean", "regmean_plusplus")}
+SEARCHES |= {"task_arithmetic": {"weight": {"low": 0.025, "high": 0.3, "steps": 12}}}
+IMAGES_AUTO = {"merge_method": "auto", "tuning": {"seconds": 180}}
+
+
+def entries(settings):
+    return {name: {"merge_method": name, "parameters": own} for name, own in settings.items()}
+
+
+def on_images(seed, out):
+    """The scales are chosen on validation data first, so that the times are of one merge each."""
+    keys, shared = image_suite.experiment(seed), entries(IMAGES)
+    searches = {f"{x}_search": shared[x] | {"search": own} for x, own in SEARCHES.items()}
+    found = ws.run(keys, out=out, merges=searches)
+    for name in SEARCHES:
+        shared[name]["parameters"] = found[f"{name}_search"].entry["parameters"]
+    distilled = shared["tsv"] | {"distill": {"steps": 2000}}
+    own = {"tsv_distill": distilled, "ensemble": "ensemble", "auto": IMAGES_AUTO}
+    inputs = {name: list(x["data"]["train"].tensors[0]) for name, x in keys["tasks"].items()}
+    return keys, shared, own, out / "base/model", inputs
+
+
+def on_text(seed, out, file):
+    import huggingface_hub
+    import transformers
+
+    from weightsmith.config.composing import compose
+
+    config = compose(file).data
+    tokenizer, inputs = transformers.AutoTokenizer.from_pretrained(config["base"]), {}
+    for name, task in config["tasks"].items():
+        lines = (file.parent / task["data"]["path"] / "train.jsonl").read_text().splitlines()
+        texts = [json.loads(line)["text"] for line in lines]
+        ids = tokenizer(texts, truncation=True, max_length=config["model"]["max_tokens"])
+        inputs[name] = [*map(torch.tensor, ids["input_ids"])]
+    base = Path(huggingface_hub.hf_hub_download(config["base"], "config.json")).parent
+    keys = {"extends": str(file), "seed": seed, "train": {"optimizer": {"fused": True}}}
+    return keys, entries(TEXT8), {}, base, inputs
+
+
+def distance(ours, theirs, base):
+    pairs = [(x - theirs[name], x - base[name]) for name, x in ours.items() if name in theirs]
+    apart, moved = (sum(x.double().square().sum() for x in own) for own in zip(*pairs, strict=True))
+    return (apart / moved).sqrt().item()
+
+
+def measure(seed, out, options):
+    keys, shared, own, base, inputs = (
+        on_text(seed, out, options.text8) if options.text8 else on_images(seed, out)
+    )
+    # The file's own `tsv` is a search, and stays as it is.
+    names = {x: f"{x}_fixed" if options.text8 and x == "tsv" else x for x in shared}
+    results = ws.run(keys, out=out, merges={names[x]: shared[x] for x in shared} | own)
+    if results.failures:
+        raise SystemExit(str(results.failures))
+
+    (folder := out / "peer").mkdir(exist_ok=True)
+    order = {
+        name: torch.randperm(len(x), generator=torch.Generator().manual_seed(seed))
+        for name, x in inputs.items()
+    }
+    torch.save(
+        {x: [inputs[x][n].clone() for n in order[x][:256]] for x in inputs}, folder / "inputs.pt"
+    )
+    job = {"suite": "text8" if options.text8 else "images", "seed": seed, "merges": shared}
+    job |= {"base": base, "experts": {x: out / "experts" / x / "model" for x in inputs}}
+    job |= {"inputs": folder / "inputs.pt", "out": folder}
+    (folder / "job").write_text(json.dumps(job, default=str))
+    with (folder / "log").open("w") as log:
+        subprocess.run([options.peer, PEER, folder / "job"], stdout=log, stderr=log, check=True)
+
+    rows = {x.name: {"score": x.mean, "seconds": x.seconds, "data": x.splits} for x in results.rows}
+    start, others = ws.load(base).state_dict(), {}
+    for name, row in ((x, rows[names[x]]) for x in shared):
+        ours, theirs = out / "merges" / names[name], folder / f"{name}.safetensors"
+        row["apart"] = distance(ws.load(ours).state_dict(), ws.load(theirs).state_dict(), start)
+        row["peer_seconds"] = json.loads(theirs.with_suffix(".json").read_text())["seconds"]
+        row["peer_score"] = row["score"]
+        others |= {names[name]: theirs} if row["apart"] > SAME else {}
+    # As merges that only copy, their scores are cached like any other.
+    copies = {
+        f"peer_{x}": {"merge_method": "passthrough", "models": [str(y)]} for x, y in others.items()
+    }
+    scored = ws.run(keys, out=out, merges=copies)
+    for name in others:
+        rows[name]["peer_score"] = scored[f"peer_{name}"].mean
+    return rows
+
+
+def table(runs):
+    def mean(name, key):
+        values = [run[name].get(key) for run in runs]
+        return None if None in values else statistics.mean(values)
+
+    def cell(value, style, scale=1):
+        return "" if value is None else format(scale * value, style)
+
+    titles = "Data", "Score", "By seed", "FusionBench", "Seconds", "FusionBench's", "Times faster"
+    print(f"| Method | {' | '.join(titles)} | Apart |\n|---|---|{'--:|' * 7}")
+    for name in sorted(runs[0], key=lambda name: -mean(name, "score")):
+        ours, theirs = mean(name, "seconds"), mean(name, "peer_seconds")
+        cells = [name, "+".join(runs[0][name]["data"]), cell(mean(name, "score"), ".2f", 100)]
+        cells += [" ".join(cell(run[name]["score"], ".1f", 100) for run in runs)]
+        cells += cell(mean(name, "peer_score"), ".2f", 100), cell(ours, ".2f"), cell(theirs, ".2f")
+        cells += cell(theirs and theirs / ours, ".1f"), cell(mean(name, "apart"), ".1g")
+        print(f"| {' | '.join(cells)} |")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("work", type=Path)
+    parser.add_argument("--peer", required=True)
+    parser.add_argument("--text8", type=lambda x: Path(x).absolute())
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    options, runs = parser.parse_args(), []
+    for seed in options.seeds:
+        out = options.work.absolute() / f"{'text8' if options.text8 else 'images'}-{seed}"
+        if not (figures := out / "figures.json").exists():
+            figures.write_text(json.dumps(measure(seed, out, options)))
+        runs.append(json.loads(figures.read_text()))
+    table(runs)
+
+
+if __name__ == "__main__":
+    main()
