@@ -97,7 +97,7 @@ def tasks():
     scrambled = torch.randperm(SIDE * SIDE, generator=random)
     of_clothes = {
         "turned": turned,
-        "inverted": inverted,
+        "turned_inverted": lambda x: inverted(turned(x)),
         "rolled": rolled,
         "scrambled": lambda x: x.flatten(1)[:, scrambled].view_as(x),
         "edges": lambda x: 2 * (x - x.roll(1, 3)).abs(),
