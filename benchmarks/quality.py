@@ -21,27 +21,23 @@ import weightsmith as ws
 PEER = Path(__file__).with_name("quality_peer.py")
 SAME = 1e-3  # Deltas that differ by less, relative to their norm, are scored only once.
 PEERS_TIES = {"density": 0.2, "normalize": False, "trim": "model"}
-# The scales are those that the peers chose on validation data, or else the defaults. FusionBench
-# would take hours over the usual 300 steps of WUDI and AdaMerging.
-TEXT8 = {
-    "magmax": {"lambda": 0.5},
-    "expo": {"alpha": 0.3},
-    "tsv": {"lambda": 0.8},
-    "iso_c": {"lambda": 1.0},
-    "iso_cts": {"lambda": 1.0},
-    "wudi": {"steps": 30},
-    "opcm": {},
-    "fisher": {},
-    "regmean": {"alpha": 0.9},
-    "regmean_plusplus": {"alpha": 0.9},
-    "adamerging": {"steps": 10, "initial": 0.15, "lr": 3e-3},
-}
-IMAGES = TEXT8 | {
+IMAGES = {
     "task_arithmetic": {},
     "ties": PEERS_TIES,
+    "magmax": {},
+    "expo": {"alpha": 0.3},
+    "tsv": {},
+    "iso_c": {},
+    "iso_cts": {},
     "wudi": {"steps": 300},
-    "adamerging": {"steps": 300, "initial": 0.15, "lr": 1e-3},
+    "opcm": {},
+    "fisher": {},
+    "regmean": {},
+    "regmean_plusplus": {},
+    "adamerging": {"steps": 300, "initial": 0.1, "lr": 1e-3},
 }
+# FusionBench takes half an hour over WUDI's usual 300 steps.
+TEXT8 = {"iso_c": {"lambda": 1.0}, "regmean": {"alpha": 0.9}, "tsv": {}, "wudi": {"steps": 30}}
 SCALES = {"low": 0.1, "high": 3.2, "log": True, "steps": 11}
 SEARCHES = {name: {"lambda": SCALES} for name in ("ties", "magmax", "tsv", "iso_c", "iso_cts")}
 SEARCHES |= {name: {"alpha": [0.5, 0.9, 0.95, 0.99]} for name in ("regmean", "regmean_plusplus")}
@@ -81,7 +77,10 @@ def on_text(seed, out, file):
         inputs[name] = [*map(torch.tensor, ids["input_ids"])]
     base = Path(huggingface_hub.hf_hub_download(config["base"], "config.json")).parent
     keys = {"extends": str(file), "seed": seed, "train": {"optimizer": {"fused": True}}}
-    return keys, entries(TEXT8), {}, base, inputs
+    keys["evaluate"], shared = {"precision": "bf16"}, entries(TEXT8)  # more than twice as quick
+    found = ws.run(keys, out=out, merges={"auto": None})
+    shared["tsv"]["parameters"] = found["tsv"].entry["parameters"]
+    return keys, shared, {}, base, inputs
 
 
 def distance(ours, theirs, base):
@@ -127,7 +126,7 @@ def measure(seed, out, options):
     copies = {
         f"peer_{x}": {"merge_method": "passthrough", "models": [str(y)]} for x, y in others.items()
     }
-    scored = ws.run(keys, out=out, merges=copies)
+    scored = ws.run(keys, out=out, merges=copies | ({"auto": None} if options.text8 else {}))
     for name in others:
         rows[name]["peer_score"] = scored[f"peer_{name}"].mean
     return rows

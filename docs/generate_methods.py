@@ -13,12 +13,36 @@ HEAD = """\
 works on one tensor at a time unless it says otherwise. Random draws depend only on the seed, the
 tensor's name, the model's place in the list and the element's position.
 [Recipes](recipes.md#parameters) explains how to set a parameter for each model, layer or tensor.
+[Choosing a method](choosing.md) compares them, and [finding the best merge](tuning.md) covers those
+that use data.
+
+## Whole matrices
+
+`tsv`, `iso_c`, `iso_cts`, `knots`, `wudi` and `opcm` take each matrix whole, as outputs by inputs.
+
+| Tensor | Rule |
+|---|---|
+| A vector, or a matrix with a side of 1 | The deltas are averaged, and scaled by `lambda`. `opcm` sums them. |
+| An embedding or a token head | A matrix, or with `embeddings: false` as a vector. |
+| A convolution's kernel | A matrix of outputs by all the rest, or with `convolutions: false` as a vector. |
+| A mixture's stacked experts | One matrix each. |
+| One that no model changed | It stays the base's. A model that left it unchanged takes no share of it. |
+
+Singular vectors come from Gram matrices in float64. A large delta of low rank, such as an adapter's,
+is found by a random sketch with a fixed seed, which is checked against the whole. Directions that are
+within rounding of zero are left out, where an SVD would make them up. The bits do not depend on the
+number of threads, but may on the processor and NumPy's BLAS.
+
+## All methods
 """
 
 
 def reference() -> str:
-    lines = [HEAD, "| Method | Inputs |", "|---|---|"]
-    lines += [f"| [`{name}`](#{name}) | {METHODS[name].needs()} |" for name in METHODS]
+    lines = [HEAD, "| Method | Inputs | Data |", "|---|---|---|"]
+    for name in METHODS:
+        method = METHODS[name]
+        data = "an experiment's" if method.needs_data else "statistics" * bool(method.statistics)
+        lines.append(f"| [`{name}`](#{name}) | {method.needs()} | {data} |")
     for name in METHODS:
         method = METHODS[name]
         lines += ["", f"## {name}", "", inspect.cleandoc(method.__doc__)]

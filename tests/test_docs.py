@@ -17,6 +17,7 @@ import pytest
 import families
 import tiny
 import weightsmith as ws
+from weightsmith.calibration.settings import Calibration, Distillation
 from weightsmith.config.composing import compose
 from weightsmith.config.spec import validate
 from weightsmith.data.settings import LoaderSettings
@@ -28,6 +29,7 @@ from weightsmith.models.keys import Lora
 from weightsmith.tasks import METRICS
 from weightsmith.training.scheduling import SchedulerKeys
 from weightsmith.training.settings import Evaluating, Logging, Saving, Stop, TrainConfig
+from weightsmith.tuning.settings import MergeKeys, Range, Tuning
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -115,6 +117,13 @@ def test_the_experiment_pages_have_every_key_and_metric():
     )
     keys = [*ExperimentConfig.key_names(), *Scoring.key_names(), *METRICS]
     assert [key for key in keys if f"`{key}`" not in text] == []
+
+
+def test_the_tuning_page_has_every_key():
+    text = (ROOT / "docs/tuning.md").read_text()
+    blocks = MergeKeys, Range, Tuning, Calibration, Distillation
+    keys = [key for block in blocks for key in block.key_names()]
+    assert [key for key in keys if not re.search(f"`{key}[`:]", text)] == []
 
 
 @pytest.mark.parametrize(

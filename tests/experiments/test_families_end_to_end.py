@@ -30,10 +30,9 @@ def run(out, base, tasks, model=None, **train):
         "sum": {"merge_method": "task_arithmetic", "parameters": {"weight": 0.3}},
     }
     few = {"calibration": {"samples": 4}}
-    merges |= {
-        "solved": {"merge_method": "regmean_plusplus", **few},
-        "refined": {"merge_method": "fisher", **few, "distill": {"steps": 2, "samples": 4}},
-    }
+    if all("train" in task["data"] for task in tasks.values()):
+        merges["solved"] = {"merge_method": "regmean_plusplus", **few}
+        merges["refined"] = {"merge_method": "fisher", **few, "distill": {"steps": 2, "samples": 4}}
     keys = {"base": base, "model": model, "tasks": tasks, "train": settings, "merges": merges}
     results = ws.run(out=out, quiet=True, evaluate={"resamples": 20}, **keys)
     assert not results.failures
@@ -42,7 +41,7 @@ def run(out, base, tasks, model=None, **train):
         torch.testing.assert_close(
             again, ws.load(out / "merges" / name).state_dict(), rtol=0, atol=0
         )
-    assert len({results[name].hash for name in merges}) == 4
+    assert len({results[name].hash for name in merges}) == len(merges)
     return results
 
 

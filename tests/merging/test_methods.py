@@ -148,6 +148,8 @@ def test_bytes_depend_on_neither_back_end_nor_threads_nor_blocks(
     method, settings, files, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(sweeps, "GRAINS_PER_PIECE", 4)  # so that small tensors have many pieces
+    if method == "wudi":  # the Gram matrix of 17,003 columns would take 1 GB
+        files = [ws.load(file).select("*", exclude="t2") for file in files]
     reference = saved_bytes(
         merged(method, files, settings), tmp_path, backend=named_backend("numpy")
     )

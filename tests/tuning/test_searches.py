@@ -155,6 +155,7 @@ class Guarded(torch.utils.data.Dataset):
     """It counts the reads that happen while a merge is being found."""
 
     is_watching = False
+    in_memory = True  # so that no worker reads it unseen
 
     def __init__(self, dataset):
         self.dataset, self.reads = dataset, 0

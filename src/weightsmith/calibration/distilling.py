@@ -42,7 +42,7 @@ class Lesson:
         self._order = shuffled(len(feed.batches), lab.seed)
         self._numbers, self._features = _Spread(), _Spread()
         lab.use(lab.models[expert])
-        with lab.running(feed) as run:
+        with lab.running(feed, may_round=True) as run:
             for rows, are_logits, features in map(run, feed.batches):
                 is_wide = are_logits and rows.shape[1] > _CLASSES
                 classes = rows.topk(_CLASSES).indices if is_wide else None
@@ -102,7 +102,7 @@ def distil(
     optimizer, step = torch.optim.Adam(exact, rate, betas=(0.9, 0.99), fused=True), 0
     while step != steps and time.perf_counter() < deadline:
         lesson, step = lessons[step % len(lessons)], step + 1
-        with lab.running(lesson.feed) as run:
+        with lab.running(lesson.feed, may_round=True) as run:
             found = gradients(partial(lesson.next_loss, run), parameters)
         for x, gradient in zip(exact, found, strict=True):
             x.grad = gradient if gradient is None else gradient.contiguous()

@@ -18,6 +18,7 @@ from weightsmith.evaluation.batches import Portion
 from weightsmith.evaluation.bench import Heads
 from weightsmith.evaluation.scorer import Scorer
 from weightsmith.evaluation.task_setups import blaming
+from weightsmith.models.devices import Precision, autocaster
 from weightsmith.reports.results import BASE
 from weightsmith.tasks.metrics import Observations
 from weightsmith.weights.checkpoint import Checkpoint
@@ -98,8 +99,13 @@ class Lab:
         return self._feeds[key]
 
     @contextmanager
-    def running(self, feed: Feed) -> Iterator[Callable[[Any], Outputs]]:
-        """Put in the task's head, and give the function that runs a batch. Dropout is off."""
+    def running(self, feed: Feed, may_round: bool = False) -> Iterator[Callable[[Any], Outputs]]:
+        """Put in the task's head, and give the function that runs a batch. Dropout is off.
+
+        With `may_round`, it runs in bfloat16 if scoring does. In float16, gradients would vanish.
+        """
+        is_rounded = may_round and self._scorer.precision is Precision.BF16
+        autocast = autocaster(self.device, Precision.BF16 if is_rounded else Precision.FP32)
         task, family = self._scorer.attach(feed.task, feed.portion)[0], self._scorer.current
         features: list[torch.Tensor] = []
 
@@ -108,7 +114,8 @@ class Lab:
 
         def run(batch: Any) -> Outputs:
             features.clear()
-            rows = rows_of(task, task.forward(family.module, batch), batch)
+            with autocast():
+                rows = rows_of(task, task.forward(family.module, batch), batch)
             if not rows.isfinite().all():
                 raise NonFiniteError(f"The model's outputs on {feed.task} are not finite.")
             return Outputs(rows, has_classes(task), features.pop() if features else None)

@@ -41,6 +41,7 @@ class Scorer:
         self.device = find_device(settings.device)
         family.module.to(self.device).eval()
         self.tasks, self._settings, self._seed = tasks, settings, seed
+        self.precision = settings.precision
         self._autocast = autocaster(self.device, settings.precision)
         self._blank = family.fitted_head() if family.head and family.head_tensors() else None
         self._attached: dict[tuple[Any, ...], tuple[Task, Prepared]] = {}

@@ -28,9 +28,13 @@ train:                             # a training config's keys
   scheduler: {type: cosine, warmup_steps: 10}
   stop: {max_epochs: 8}
 
-merges:                            # a recipe's keys; the scales were chosen with evaluate.split=valid
+merges:                            # a recipe's keys; all scales are chosen on validation data
   average: {merge_method: linear}
   task_arithmetic: {merge_method: task_arithmetic, parameters: {weight: 0.5}}
   ties: {merge_method: ties, parameters: {density: 0.5, lambda: 0.8}}
   dare_ties: {merge_method: dare_ties, parameters: {density: 0.5, weight: 0.5}}
   model_stock: {merge_method: model_stock}
+  iso_c: {merge_method: iso_c, search: {lambda: {low: 0.5, high: 3}}}
+  tsv: {merge_method: tsv, search: {lambda: {low: 0.3, high: 1.8}}}
+  regmean: {merge_method: regmean}   # uses training inputs, without their labels
+  auto: {merge_method: auto, tuning: {seconds: 20}}
