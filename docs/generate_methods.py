@@ -22,16 +22,16 @@ that use data.
 
 | Tensor | Rule |
 |---|---|
-| A vector, or a matrix with a side of 1 | The deltas are averaged, and scaled by `lambda`. `opcm` sums them. |
+| A vector, or a side of 1 | The deltas are averaged, and scaled by `lambda`. `opcm` sums them. |
 | An embedding or a token head | A matrix, or with `embeddings: false` as a vector. |
-| A convolution's kernel | A matrix of outputs by all the rest, or with `convolutions: false` as a vector. |
+| A convolution | A matrix of outputs by all the rest, or with `convolutions: false` as a vector. |
 | A mixture's stacked experts | One matrix each. |
-| One that no model changed | It stays the base's. A model that left it unchanged takes no share of it. |
+| One that no model changed | It stays the base's. A model that left it unchanged takes no share. |
 
-Singular vectors come from Gram matrices in float64. A large delta of low rank, such as an adapter's,
-is found by a random sketch with a fixed seed, which is checked against the whole. Directions that are
-within rounding of zero are left out, where an SVD would make them up. The bits do not depend on the
-number of threads, but may on the processor and NumPy's BLAS.
+Singular vectors come from Gram matrices in float64. A large delta of low rank, such as an
+adapter's, is found by a random sketch with a fixed seed, which is checked against the whole.
+Directions that are within rounding of zero are left out, where an SVD would make them up. The bits
+do not depend on the number of threads, but may on the processor and NumPy's BLAS.
 
 ## All methods
 """
