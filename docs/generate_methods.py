@@ -30,8 +30,9 @@ that use data.
 
 Singular vectors come from Gram matrices in float64. A large delta of low rank, such as an
 adapter's, is found by a random sketch with a fixed seed, which is checked against the whole.
-Directions that are within rounding of zero are left out, where an SVD would make them up. The bits
-do not depend on the number of threads, but may on the processor and NumPy's BLAS.
+Directions that are within float32's rounding of zero are left out, where an SVD would make them up.
+An adapter that was merged into 16-bit weights has lost its low rank, so give it as `base+adapter`.
+The bits do not depend on the number of threads, but may on the processor and NumPy's BLAS.
 
 ## All methods
 """

@@ -361,6 +361,20 @@ def test_a_predictors_file_cannot_opt_in_to_code_and_a_newer_one_is_refused(real
         ws.Predictor(folder)
 
 
+def test_a_dry_run_estimates_each_merge_and_writes_nothing(file):
+    methods = "iso-c", "wudi", "fisher", "regmean_plusplus", "adamerging", "greedy_soup", "ensemble"
+    changes = [f"merges.m{n}={method}" for n, method in enumerate((*methods, "auto"))]
+    changes += ["merges.ties.search.lambda=[1, 2]", "merges.average.distill.seconds=90"]
+    done = tiny.command("run", file, "--out", "out", "--dry-run", *changes)
+    assert (done.returncode, Path("out").exists()) == (0, False), done.stderr
+    assert "It would first train 2 models: most, least." in done.stdout
+    rows = {line.split()[0]: " ".join(line.split()[1:]) for line in done.stdout.split("\n") if line}
+    assert rows["m7"].startswith("auto train+valid up to 10")
+    assert rows["m0"].startswith("iso_c none")
+    assert rows["ties"].startswith("ties valid")
+    assert all(rows[f"m{n}"].endswith("MB") for n in range(8))
+
+
 def test_the_demo_runs_offline_and_its_merges_differ_and_beat_the_base(tmp_path):
     done = tiny.command(
         "demo", "--out", tmp_path, env={"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}

@@ -54,6 +54,23 @@ def test_a_large_low_rank_delta_is_sketched_to_the_same_result(monkeypatch):
     assert max(sides) < 300
 
 
+def test_levelling_keeps_an_adapters_rank_and_warns_once_rounding_has_hidden_it(tmp_path):
+    import peft
+
+    model, name = tiny.llama(hidden_size=128).bfloat16(), "model.layers.0.self_attn.q_proj.weight"
+    model.save_pretrained(tmp_path / "base")
+    config = peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False)
+    peft.get_peft_model(model, config).save_pretrained(tmp_path / "lora")
+    base, tuned = ws.load(tmp_path / "base"), ws.load(f"{tmp_path}/base+{tmp_path}/lora")
+
+    def norm(merged):
+        return (merged.state_dict()[name].float() - base.state_dict()[name].float()).norm()
+
+    assert norm(ws.merge("iso_c", [tuned], base=base)) > 0.9 * norm(tuned)
+    with pytest.warns(ws.WeightsmithWarning, match="rounding to 16 bits"):
+        assert norm(ws.merge("iso_c", [tuned.state_dict()], base=base)) < 0.3 * norm(tuned)
+
+
 @pytest.mark.parametrize("method", METHODS)
 def test_the_rules_for_embeddings_stacks_and_unchanged_tensors(method):
     shapes = {"embed_tokens.weight": (20, 6), "mlp.experts.up": (2, 9, 6), "a": (9, 6), "b": (9, 6)}

@@ -220,8 +220,10 @@ def test_distilling_by_the_clock_can_be_repeated_by_its_steps(tmp_path):
     first = run(keys, tmp_path / "a", m={"merge_method": "linear", "distill": {"seconds": 2}})["m"]
     assert first.entry["distill"].keys() == {"steps", "samples", "batch_size", "lr"}
     assert run(keys, tmp_path / "b", m=first.entry)["m"].hash == first.hash
-    again = ws.merge(tmp_path / "a/merges/m/recipe.yml").state_dict()
-    close(again, ws.load(tmp_path / "a/merges/m").state_dict(), atol=0, rtol=0)
+    (tmp_path / "a/merges/m").rename(tmp_path / "a/merges/o")
+    run(keys, tmp_path / "a", m={"merge_method": "linear", "distill": {"steps": 1}})
+    again = ws.merge(tmp_path / "a/merges/o/recipe.yml").state_dict()
+    close(again, ws.load(tmp_path / "a/merges/o").state_dict(), atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("combine", ["mean", "max"])
@@ -247,6 +249,13 @@ def test_an_ensemble_of_transformers_models_is_a_module():
     close(output.logits, (models[0](ids).logits + 3 * models[1](ids).logits) / 4)
     output.logits.sum().backward()
     assert all(model.lm_head.weight.grad.any() for model in models)
+    assert output.past_key_values is None
+    with pytest.raises(ws.InputError, match="cannot share"):
+        ws.Ensemble(models)(input_ids=ids, past_key_values=models[0](ids).past_key_values)
+    assert ws.Ensemble(dict(zip("ab", models, strict=True)), {"b": 3, "a": 1}).weights == [
+        0.25,
+        0.75,
+    ]
     for wrong in (
         {"weights": [1]},
         {"weights": [1, -1]},

@@ -99,11 +99,47 @@ def test_the_edge_of_a_range_is_flagged_unless_nothing_lies_beyond(tmp_path):
 @edges_allowed
 def test_a_trial_that_fails_does_not_end_the_search(tmp_path):
     entry = searched({"weight": [1e38, 0.5]}) | {"parameters": {"lambda": 100}}
-    row = run(fusions.experiment(), tmp_path, m=entry)["m"]
+    with pytest.warns(ws.WeightsmithWarning, match="1 of 2 trials failed"):
+        row = run(fusions.experiment(), tmp_path, m=entry)["m"]
     assert {x.values["weight"]: bool(x.failure) for x in row.search.trials} == {
         1e38: True,
         0.5: False,
     }
+
+
+OUTSIDE = {}
+
+
+def first_bias(merged):
+    OUTSIDE["calls"] += 1
+    return OUTSIDE["sign"] * merged["0.bias"].numpy()[0].item() / (OUTSIDE["calls"] - 1 > 0)
+
+
+def test_an_objective_may_raise_once_and_a_change_behind_its_back_is_noticed(tmp_path):
+    keys, entry = fusions.experiment(), searched({"weight": [0.123456, 2]}, objective=first_bias)
+    OUTSIDE.update(calls=0, sign=1)
+    with pytest.warns(ws.WeightsmithWarning, match=r"raised ZeroDivisionError.*test_searches.py"):
+        run(keys, tmp_path, m=entry)
+    trials = run(keys, tmp_path, m=entry)["m"].search.trials
+    assert ({x.values["weight"] for x in trials}, OUTSIDE["calls"]) == ({0.123456, 2}, 3)
+    assert not [x for x in run(keys, tmp_path, m=entry).flags if x.kind == "merge"]
+    OUTSIDE["sign"] = -1
+    with pytest.warns(ws.WeightsmithWarning, match="All scores are of an earlier run"):
+        run(keys, tmp_path, m=entry)
+
+
+def test_a_search_that_changes_nothing_says_so(tmp_path):
+    with pytest.warns(ws.WeightsmithWarning, match="All 3 trials scored the same"):
+        run(fusions.experiment(), tmp_path, m=searched({"weight": [1, 2, 4]}, "Linear"))
+
+
+def test_a_search_may_choose_by_some_of_the_tasks(tmp_path):
+    keys = fusions.experiment()
+    row = run(keys, tmp_path, m=searched({"weight": [0.2, 0.6]}, tasks=["left"]))["m"]
+    inputs, labels = data_of(keys, "left", "valid")
+    for trial in row.search.trials:
+        model = live(keys, arithmetic(keys, trial.values["weight"]))
+        assert trial.score == pytest.approx((model(inputs).argmax(1) == labels).double().mean())
 
 
 KILLED = """
@@ -219,9 +255,33 @@ def test_auto_with_no_time_still_gives_a_model_and_a_second_run_repeats_nothing(
     assert [x.kind for x in second.stages if not x.cached] == ["check"]
 
 
+def test_auto_leaves_out_what_is_switched_off(tmp_path):
+    entry = {"merge_method": "AUTO", "distill": False, "batchnorm": False}
+    row = run(fusions.experiment(fusions.network(normed=True)), tmp_path, m=entry)["m"]
+    assert not row.entry.keys() & {"distill", "batchnorm"}
+    assert row.data.startswith("It used up to 96 training inputs")
+
+
+def test_auto_keeps_its_winner_if_distilling_fails(tmp_path, monkeypatch):
+    monkeypatch.setattr("weightsmith.calibration.calibrator.deadline_for", lambda _: 0)
+    with pytest.warns(ws.WeightsmithWarning, match="not distilled. The experts' outputs took all"):
+        found = run(fusions.experiment(), tmp_path, m="auto")["m"].search
+    assert found.trials[found.chosen].score == max(x.score for x in found.trials)
+
+
+OWN_WEIGHTS = [{"model": x, "parameters": {"weight": 2}} for x in TASKS]
+
+
 @pytest.mark.parametrize(
     ("entry", "message"),
     [
+        (searched({"weight": [0, 1]}) | {"models": OWN_WEIGHTS}, "Each model has its own"),
+        (searched({"lambda": [1]}) | {"parameters": {"lambda": [0, 1]}}, "filters or gradient"),
+        (searched({"normalize": {"low": 0, "high": 1}}), "not a number"),
+        (searched({"weight": [0, 1]}, tasks=["up"]), "has up, but the tasks"),
+        ({"merge_method": "tsv", "serach": {}}, "Did you mean 'search'"),
+        ({"merge_method": "regmean", "models": ["left", "left"]}, "has left twice"),
+        ({"merge_method": "greedy_soup", "base_model": "base"}, "takes no `base_model`"),
         (searched({"lamda": [1]}), "no parameter 'lamda'. Did you mean 'lambda'"),
         (searched({"weight": {"low": 1, "high": 1}}), "needs `low` and a larger `high`"),
         (searched({"weight": 0.5}), "or a list of values, not 0.5"),

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 
 from weightsmith.calibration.lab import Feed, Lab, gradients, parameters_among
 from weightsmith.calibration.outputs import Outputs
-from weightsmith.calibration.piles import Pile
+from weightsmith.calibration.piles import Pile, shuffled
 from weightsmith.merging.methods.with_data import AdaMerging, Granularity
 from weightsmith.weights.checkpoint import Checkpoint
 
@@ -51,13 +50,6 @@ def learn_weights(
     found = dict(zip(learnt, weights.expand(len(learnt), -1).tolist(), strict=True))
     rest = weights[0].tolist() if rows == 1 else [method.initial] * len(deltas)
     return {name: found.get(x, rest) for x, own in names.items() for name in own}
-
-
-def shuffled(count: int, seed: int) -> Iterator[int]:
-    """Each number below `count` in a random order, again and again."""
-    random = np.random.RandomState(seed % 2**32)
-    while True:
-        yield from random.permutation(count).tolist()
 
 
 def _gradients(

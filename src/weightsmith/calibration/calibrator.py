@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
@@ -11,7 +10,7 @@ from typing import Any
 
 from weightsmith.calibration.adamerging import learn_weights
 from weightsmith.calibration.batchnorm import estimate_again
-from weightsmith.calibration.distilling import distil, lessons_for, usual_rate
+from weightsmith.calibration.distilling import deadline_for, distil, lessons_for, usual_rate
 from weightsmith.calibration.entries import (
     listed,
     merged_names,
@@ -97,8 +96,8 @@ class Calibrator:
     ) -> tuple[Checkpoint, Distillation | None]:
         """Its saved weights, and the settings that distil to just those."""
         settings = self.keys.calibration, self.keys.batchnorm, distill
-        key = self.key(REFINED, entry, *settings)
-        weights, done = self.keeper.model(key, REFINED, name, partial(self._refine, entry, distill))
+        key, make = self.key(REFINED, entry, *settings), partial(self._refine, entry, distill)
+        weights, done = self.keeper.model(key, REFINED, f"{name}-{key[:8]}", make)
         return weights, done and Distillation.model_validate(done)
 
     def key(self, purpose: str, entry: Entry, *parts: Any) -> str:
@@ -109,7 +108,7 @@ class Calibrator:
 
     def _refine(self, entry: Entry, settings: Distillation | None) -> tuple[Checkpoint, Any]:
         merged, lab = self.planning(self.ordinary(entry)).checkpoint, self.lab
-        deadline = time.perf_counter() + ((settings and settings.seconds) or math.inf)
+        deadline = deadline_for(settings) if settings else math.inf
         if settings:
             self.keeper.say("Distilling the experts into it.")
         lessons = lessons_for(lab, self.experts, settings) if settings else []

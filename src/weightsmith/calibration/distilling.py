@@ -12,10 +12,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import functional
 
-from weightsmith.calibration.adamerging import shuffled
 from weightsmith.calibration.lab import Feed, Lab, gradients
 from weightsmith.calibration.outputs import Outputs
-from weightsmith.calibration.piles import Pile
+from weightsmith.calibration.piles import Pile, shuffled
 from weightsmith.calibration.settings import Distillation
 from weightsmith.weights.checkpoint import Checkpoint
 from weightsmith.weights.engine import running
@@ -63,6 +62,11 @@ class Lesson:
         if features is not None:
             loss = loss + functional.mse_loss(features, target.features) / self._features.variance
         return loss
+
+
+def deadline_for(settings: Distillation) -> float:
+    torch.optim.Adam([torch.zeros(1)])  # a process's first one takes seconds to import its parts
+    return time.perf_counter() + (settings.seconds or math.inf)
 
 
 def lessons_for(lab: Lab, experts: Sequence[str], settings: Distillation) -> list[Lesson]:

@@ -20,6 +20,8 @@ def listed(entry: Entry, known: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
             f"This merge needs `models`, by their names in the experiment: {listing(known, 12)}. "
             "Give any other a name under `experts`."
         )
+    if repeated := sorted({name for name in names if names.count(name) > 1}):
+        raise InputError(f"`models` has {listing(repeated)} twice. List each model once.")
     pairs = zip(names, parts, strict=True)
     return {name: part for name, part in pairs if name != entry.get("base_model")}
 
@@ -30,7 +32,9 @@ def with_parameters(part: dict[str, Any], values: Mapping[str, Any]) -> dict[str
 
 
 def with_method(entry: Entry, method: str, **parameters: Any) -> Entry:
-    return entry | {"merge_method": method, "parameters": parameters}
+    """The models' own parameters were the other method's, so they go too."""
+    models = [x | {"parameters": {}} if isinstance(x, dict) else x for x in entry["models"]]
+    return entry | {"merge_method": method, "parameters": parameters, "models": models}
 
 
 def merged_names(plan: Plan) -> list[str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 
 from weightsmith.data.collation import bytes_in, to_device
@@ -42,3 +43,10 @@ class Pile:
         else:
             self._far = self._far or Shelf()
             self._far.add(item)
+
+
+def shuffled(count: int, seed: int) -> Iterator[int]:
+    """Each number below `count` in a random order, again and again."""
+    random = np.random.RandomState(seed % 2**32)
+    while True:
+        yield from random.permutation(count).tolist()

@@ -8,6 +8,7 @@ from typing import Any
 from weightsmith.config.components import described
 from weightsmith.config.documents import write_documents
 from weightsmith.data.splits import Phase
+from weightsmith.errors import counted
 from weightsmith.tuning.fusing import Fusion
 from weightsmith.weights.checkpoint import Checkpoint
 from weightsmith.weights.formats.side_files import SideFiles, content
@@ -40,7 +41,7 @@ def with_account(result: Checkpoint, start: Checkpoint, fusion: Fusion) -> Check
 
 
 def _words(fusion: Fusion) -> str:
-    inputs = f"up to {fusion.inputs:,} training inputs of each task, without their labels"
+    inputs = f"up to {counted(fusion.inputs, 'training input')} of each task, without their labels"
     choice = "validation data" if fusion.has_validated else "your own objective"
     parts = [inputs] * bool(fusion.inputs) + [f"{choice} to choose by"] * bool(fusion.search)
     if not parts:

@@ -6,7 +6,7 @@ import os
 import re
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -14,11 +14,19 @@ from weightsmith.calibration.keeping import Entry, Keeper
 from weightsmith.calibration.lab import Lab
 from weightsmith.config.blocks import located
 from weightsmith.config.documents import Document
-from weightsmith.errors import InputError, WeightsmithNote, WeightsmithWarning, listing, warn
+from weightsmith.errors import (
+    InputError,
+    WeightsmithNote,
+    WeightsmithWarning,
+    listing,
+    suggestion,
+    warn,
+)
 from weightsmith.experiments.reading import Experiment
 from weightsmith.merging.methods import METHODS
 from weightsmith.merging.methods.method import Base
 from weightsmith.merging.planning.plan import Plan, plan_merge
+from weightsmith.merging.recipe.schema import Recipe
 from weightsmith.reports.results import BASE, Flag
 from weightsmith.tuning.fusing import Fuser
 from weightsmith.tuning.settings import MergeKeys
@@ -127,8 +135,11 @@ def _entry(experiment: Experiment, name: str, experts: list[str]) -> Entry:
                 f"{where}: There is no expert {word!r:.80}. The experts are: "
                 f"{listing(experts, 12)}. Name a Hub model with its owner."
             )
-    if str(entry.get("merge_method")) in METHODS:
-        entry["merge_method"] = method = METHODS.canonical(entry["merge_method"])
+    for key in map(str, entry.keys() - set(Recipe.key_names())):
+        if hint := suggestion(key, MergeKeys.model_fields):
+            raise InputError(f"{where}: There is no key {key!r:.80}.{hint}")
+    with suppress(InputError):  # planning says what is wrong
+        entry["merge_method"] = method = METHODS.canonical(str(entry.get("merge_method")))
         if METHODS[method].base is not Base.ORDINARY:
             entry.setdefault("base_model", BASE)
     return dict(_plain(entry))

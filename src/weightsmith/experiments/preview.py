@@ -22,12 +22,15 @@ def preview(fusers: Mapping[str, Fuser], trainees: Trainees) -> list[str]:
         return lines
     pace = seconds_a_sample(next(iter(fusers.values())).lab)
     rows = [("Merge", "Method", "Data", "Time", "Memory")]
+    total = 0.0
     for name, fuser in fusers.items():
         needs, judge = needs_of(fuser, pace), fuser.judge
+        total += needs.seconds
         splits = ["train"] * fuser.uses_inputs + ["valid"] * bool(judge and judge.sizes)
         time = f"{'up to ' * needs.is_limit}{brief_seconds(needs.seconds)}" if needs.seconds else ""
         method, memory = fuser.entry["merge_method"], format_size(needs.memory)
         rows.append((harmless(name), method, "+".join(splits) or "none", time, memory))
+    rows += [("all", "", "", brief_seconds(total), "")] * (len(fusers) > 1)
     note = (
         "These are rough, and leave out training, scoring, your own objective and what is cached."
     )

@@ -10,34 +10,44 @@ from typing import Any
 import torch
 from torch import nn
 
-from weightsmith.errors import InputError
+from weightsmith.errors import InputError, counted
 from weightsmith.merging.methods.with_data import Combination
+
+_CACHES = "cache", "past_key_values", "cache_params"  # by the version of transformers
 
 
 class Ensemble(nn.Module):
     """Runs every model, and gives the `mean` of their outputs, or the `max` of each element.
 
     `weights` are for a mean, and are scaled to a sum of 1. An output is a tensor, or a tuple, dict
-    or transformers output of tensors. What is not a floating-point tensor is the first model's.
+    or transformers output of tensors. What is not a floating-point tensor is the first model's. A
+    `loss` is combined like the rest, so it is not the ensemble's own. No cache of keys is kept.
     """
 
     def __init__(
         self,
-        models: Iterable[nn.Module],
-        weights: Sequence[float] | None = None,
+        models: Iterable[nn.Module] | Mapping[str, nn.Module],
+        weights: Sequence[float] | Mapping[str, float] | None = None,
         combine: str = "mean",
     ) -> None:
         super().__init__()
+        if isinstance(weights, Mapping):
+            if not isinstance(models, Mapping) or weights.keys() != models.keys():
+                raise InputError("Weights by name need models by the same names.")
+            weights = [weights[name] for name in models]
         models = list(models.values() if isinstance(models, Mapping) else models)
         if not models or not all(isinstance(model, nn.Module) for model in models):
             raise InputError("An ensemble needs a list of live models, each an nn.Module.")
         self.models, self.combine = nn.ModuleList(models), Combination(combine)
         self.weights = shares([1] * len(models) if weights is None else weights, self.combine)
         if len(self.weights) != len(models):
-            raise InputError(f"There are {len(models)} models, but {len(self.weights)} weights.")
+            counts = counted(len(models), "model"), counted(len(self.weights), "weight")
+            raise InputError(f"Give one weight for each model, not {counts[1]} for {counts[0]}.")
         self.training = models[0].training
 
     def forward(self, *inputs: Any, **named: Any) -> Any:
+        if any(named.get(key) is not None for key in _CACHES):
+            raise InputError("The models cannot share a cache. Pass the whole text each time.")
         return self._joined([model(*inputs, **named) for model in self.models])
 
     def _joined(self, outputs: Sequence[Any]) -> Any:
@@ -52,7 +62,7 @@ class Ensemble(nn.Module):
         if isinstance(first, dict):
             joined = copy.copy(first)
             for key in first:
-                joined[key] = self._joined([x[key] for x in outputs])
+                joined[key] = None if key in _CACHES else self._joined([x[key] for x in outputs])
             return joined
         if isinstance(first, tuple | list):
             parts = map(self._joined, zip(*outputs, strict=True))

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
+
+import torch
 
 from weightsmith.calibration.calibrator import Calibrator
 from weightsmith.calibration.entries import with_method
 from weightsmith.calibration.keeping import Entry
 from weightsmith.calibration.settings import Distillation
+from weightsmith.errors import WeightsmithError
 from weightsmith.tuning.judging import Candidate, Judge
 from weightsmith.weights.checkpoint import Checkpoint
 
@@ -34,6 +37,7 @@ class Found(NamedTuple):
     chosen: Candidate
     refined: Checkpoint | None = None
     distill: Distillation | None = None
+    doubts: Sequence[str] = ()
 
 
 def lines(experts: int, has_inputs: bool) -> Iterator[Line]:
@@ -51,6 +55,9 @@ def lines(experts: int, has_inputs: bool) -> Iterator[Line]:
 def find_best(
     name: str, entry: Entry, calibrator: Calibrator, judge: Judge, seconds: float, has_inputs: bool
 ) -> Found:
+    may_distil = has_inputs and "distill" not in calibrator.keys.model_fields_set  # as `false`
+    searching = seconds if may_distil else seconds / _EXAMINING
+
     def tried(line: Line, strides: int) -> Candidate:
         value = float(f"{line.start * _STRIDE**strides:.4g}")
         own = with_method(entry, line.method, **line.fixed, **{line.key: value})
@@ -59,7 +66,7 @@ def find_best(
     def climbed(line: Line) -> Candidate:
         place = 0
         for direction in 1, -1:
-            while abs(place) < _MOST_STRIDES and judge.seconds < _TUNING * seconds:
+            while abs(place) < _MOST_STRIDES and judge.seconds < _TUNING * searching:
                 if tried(line, place + direction).figure <= tried(line, place).figure:
                     break
                 place += direction
@@ -67,23 +74,26 @@ def find_best(
 
     started = []
     for line in lines(len(calibrator.experts), has_inputs):
-        if judge.seconds < _TRYING * seconds or all(x.failure for x in judge.candidates):
+        if judge.seconds < _TRYING * searching or all(x.failure for x in judge.candidates):
             started.append((tried(line, 0).figure, line))
     started.sort(key=lambda pair: -pair[0])
     finalists = [climbed(line) for _, line in started[:_TUNED]]
     spent = 0.0  # on scoring one in full
     for candidate in sorted(finalists, key=lambda x: -x.figure):
-        if not spent or judge.seconds + spent < _EXAMINING * seconds:
+        if not spent or judge.seconds + spent < _EXAMINING * searching:
             before = judge.seconds
             judge.examine(candidate)
             spent = max(spent, judge.seconds - before)
     best = judge.best()
     spent = spent or best.seconds
-    if not has_inputs or (left := seconds - judge.seconds - 1.5 * spent) < 2 * spent:
+    if not may_distil or (left := seconds - judge.seconds - 1.5 * spent) < 2 * spent:
         return Found(best, best)
-    refined, done = calibrator.refined(
-        name, best.entry, _distillation(calibrator, judge, left, spent)
-    )
+    try:
+        settings = _distillation(calibrator, judge, left, spent)
+        refined, done = calibrator.refined(name, best.entry, settings)
+    except (WeightsmithError, MemoryError, torch.OutOfMemoryError) as error:
+        cause = str(error).partition(". ")[0].rstrip(".") or "Memory ran out"
+        return Found(best, best, doubts=[f"It is not distilled. {cause}."])
     last = judge.examine_weights(best.values | {"distill": done and done.steps}, refined)
     margin = _NOISE if judge.sizes else 0
     is_better = judge.examine(last) >= judge.examine(best) - margin

@@ -16,6 +16,7 @@ from weightsmith.calibration.settings import Distillation
 from weightsmith.data.splits import Phase
 from weightsmith.errors import InputError, listing
 from weightsmith.merging.methods import METHODS
+from weightsmith.merging.methods.method import Base
 from weightsmith.merging.methods.with_data import AdaMerging, Auto, Ensemble, GreedySoup
 from weightsmith.merging.planning.plan import Plan
 from weightsmith.models.ensemble import shares
@@ -33,6 +34,10 @@ _REFUSED: dict[type, tuple[str, ...]] = {
     Auto: ("search", "distill"),
     Ensemble: ("search", "distill", "batchnorm"),
     GreedySoup: ("search",),
+}
+_UNUSED: dict[type, set[str]] = {  # keys of `tuning`
+    Auto: {"sampler", "trials"},
+    GreedySoup: {"sampler", "trials", "seconds"},
 }
 
 
@@ -64,7 +69,8 @@ class Fuser:
         self.plan: Plan = next(reversed([*map(calibrator.outline, extremes)]))
         cast = self.plan.stages[-1].cast.checkpoints
         experts = [name for name, x in lab.models.items() if x in cast and name != BASE]
-        if self.method is Auto and norm_layers(lab.module) and self._can_feed(experts):
+        is_open = self.method is Auto and "batchnorm" not in keys.model_fields_set
+        if is_open and norm_layers(lab.module) and self._can_feed(experts):
             self.keys = keys.model_copy(update={"batchnorm": True})
         self.calibrator = replace(calibrator, keys=self.keys, experts=experts)
         self.judge = None
@@ -82,6 +88,11 @@ class Fuser:
         given = self.keys.model_fields_set
         if "tuning" in given and not self.judge:
             yield "`tuning` has no effect without `search`."
+        unused = _UNUSED.get(self.method, set()) & self.keys.tuning.model_fields_set
+        for key in sorted(unused):
+            yield f"`tuning.{key}` has no effect on {self.entry['merge_method']}."
+        if self.method is Ensemble and "tensors" in self.entry:
+            yield "`tensors` has no effect on an ensemble."
         gathers = needs_inputs(self.entry) or self.keys.batchnorm or self.method is Auto
         if "calibration" in given and not gathers:
             yield "`calibration` has no effect, as this method gathers no statistics."
@@ -102,11 +113,13 @@ class Fuser:
         entry, record, doubts, judge = self.entry, None, [], self.judge
         if judge and self.space:
             chosen = search(self.space, judge, self.keys.tuning, self.lab.seed)
-            entry, doubts = chosen.entry, list(self._edges(self.space, chosen.values))
+            entry, doubts = chosen.entry, [*judge.doubts(chosen)]
+            doubts += self._edges(self.space, chosen.values)
             record = judge.record(self.space.strategy(self.keys.tuning)[0], chosen)
         elif judge:
             chosen = greedy_soup(entry, listed(entry, self.lab.models), judge)
             entry, record = chosen.entry, judge.record("greedy", chosen)
+            doubts = [*judge.doubts(chosen)]
         refined, done = None, None
         if self.keys.batchnorm or self.keys.distill:
             refined, done = self.calibrator.refined(name, entry, self.keys.distill)
@@ -121,8 +134,9 @@ class Fuser:
             refined = calibrator.refined(name, entry, None)[0]
         fusion = self._fusion(entry, refined, found.distill)
         if any(needs_inputs(x.entry) for x in self.judge.candidates if x.entry):
-            fusion.inputs = max(fusion.inputs, self.keys.calibration.samples)
-        return replace(fusion, search=self.judge.record("auto", found.chosen))
+            fusion.inputs = max(fusion.inputs, self._inputs(self.keys.calibration.samples))
+        doubts = [*self.judge.doubts(found.start), *found.doubts]
+        return replace(fusion, search=self.judge.record("auto", found.chosen), doubts=doubts)
 
     def _fusion(
         self, entry: Entry, refined: Checkpoint | None, done: Distillation | None
@@ -137,7 +151,11 @@ class Fuser:
             settled["distill"] = done.model_dump(exclude_none=True)
         has_validated = self.judge is not None and not keys.tuning.objective
         recipe = self.calibrator.ordinary(entry)
-        return Fusion(recipe, settled, refined, None, max(counts), has_validated)
+        return Fusion(recipe, settled, refined, None, self._inputs(max(counts)), has_validated)
+
+    def _inputs(self, most: int) -> int:
+        lessons = self.lab.lessons(self.calibrator.experts) if most else ()
+        return max((self.lab.size(task, most) for _, task in lessons), default=0)
 
     def _edges(self, space: Space, values: Values) -> Iterator[str]:
         found = []
@@ -160,6 +178,11 @@ class Fuser:
         keys, lab = self.keys, self.lab
         if self.method.needs_data:
             listed(self.entry, lab.models)
+            if self.method.base is Base.ORDINARY and self.entry.get("base_model"):
+                raise InputError(
+                    f"{self.entry['merge_method']} takes no `base_model`. To have the base take "
+                    "part, list it under `models`."
+                )
         if self.method is Ensemble and isinstance(method := method_of(self.plan), Ensemble):
             shares(method.weight, method.combine)
         if self.space:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -11,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from weightsmith.calibration.calibrator import Calibrator
-from weightsmith.calibration.keeping import Entry
+from weightsmith.calibration.keeping import Entry, Kept
 from weightsmith.data.splits import Phase
-from weightsmith.errors import InputError
+from weightsmith.errors import InputError, counted, listing
 from weightsmith.evaluation.observing import Scorecard, is_fraction
 from weightsmith.reports.results import BASE, Search, Trial
 from weightsmith.tuning.settings import Tuning
@@ -37,12 +38,23 @@ class Candidate:
         return next(x for x in (self.early, self.score, -math.inf) if x is not None)
 
 
+class _ObjectiveError(Exception):
+    """It may not happen again, so unlike other failures it is not kept."""
+
+
 class Judge:
     """Its clock is the sum of the trials' recorded times, so a resumed search decides alike."""
 
     def __init__(self, calibrator: Calibrator, tuning: Tuning) -> None:
         self._calibrator, self._lab, self._tuning = calibrator, calibrator.lab, tuning
         self._tasks = self._lab.with_split(Phase.VALID)
+        if others := [x for x in tuning.tasks if x not in self._tasks]:
+            raise InputError(
+                f"`tuning.tasks` has {listing(others)}, but the tasks with a validation split "
+                f"are: {listing(self._tasks, 12) or 'none'}."
+            )
+        self._tasks = [x for x in self._tasks if x in (tuning.tasks or self._tasks)]
+        self._has_measured = False
         self.candidates: list[Candidate] = []
         self.seconds = 0.0
         self._metrics: list[str] = []
@@ -98,6 +110,20 @@ class Judge:
             raise InputError(f"Every trial failed. The first: {self.candidates[0].failure}")
         return max(scored, key=lambda x: (x.score, -penalty(x)))
 
+    def doubts(self, chosen: Candidate) -> Iterator[str]:
+        trials = counted(len(self.candidates), "trial")
+        if failed := [x.failure for x in self.candidates if x.failure]:
+            yield f"{len(failed)} of {trials} failed. The first: {failed[0]}"
+        if len(figures := [x.figure for x in self.candidates]) > 2 and len(set(figures)) == 1:
+            yield f"All {trials} scored the same, so what was varied may have no effect."
+        if (objective := self._tuning.objective) and not self._has_measured and chosen.entry:
+            now = self._measured(self._use(chosen.entry), None)["objective"]
+            if not math.isclose(now, chosen.score or 0, rel_tol=1e-6):
+                yield (
+                    f"All scores are of an earlier run, but {objective.name} now gives {now:.6g} "
+                    f"where it gave {chosen.score:.6g}. To search afresh, rename it."
+                )
+
     def record(self, sampler: str, chosen: Candidate) -> Search:
         title = "score relative to the experts"
         if self._tuning.objective:
@@ -116,7 +142,8 @@ class Judge:
 
     def _settings(self) -> tuple[Any, ...]:
         keys = self._calibrator.keys
-        return self._tuning.objective, self._tuning.samples, keys.calibration, keys.batchnorm
+        own = self._tuning.objective, self._tuning.samples, self._tasks
+        return *own, keys.calibration, keys.batchnorm
 
     def _tried(self, candidate: Candidate, samples: int | None) -> float | None:
         calibrator, entry = self._calibrator, candidate.entry
@@ -137,24 +164,45 @@ class Judge:
         self, candidate: Candidate, key: str, use: Callable[[], Checkpoint], samples: int | None
     ) -> float | None:
         def measure() -> dict[str, Any]:
+            nonlocal is_new
+            is_new = self._has_measured = True
             try:
-                found = self._measured(use(), samples)
+                return self._measured(use(), samples)
             except InputError as error:
-                found = {"failure": str(error)}
-            words = ", ".join(f"{name} {x}" for name, x in list(candidate.values.items())[:4])
-            self._calibrator.keeper.say(f"Tried {words}{', ...' * (len(candidate.values) > 4)}.")
-            return found
+                return {"failure": str(error)}
 
-        kept = self._calibrator.keeper.value(key, measure)
+        is_new = False
+        try:
+            kept = self._calibrator.keeper.value(key, measure)
+        except _ObjectiveError as error:
+            kept = Kept({"failure": str(error)}, 0)
         candidate.seconds += kept.seconds
         self.seconds += kept.seconds
         candidate.failure = kept.value.get("failure")
-        return None if candidate.failure else self._combined(kept.value)
+        score = None if candidate.failure else self._combined(kept.value)
+        if is_new:
+            self._announce(candidate, score, samples != self._tuning.samples)
+        return score
+
+    def _announce(self, candidate: Candidate, score: float | None, is_early: bool) -> None:
+        words = [f"{name} {x}" for name, x in list(candidate.values.items())[:4]]
+        words += ["..."] * (len(candidate.values) > 4)
+        outcome = "failed" if score is None else f"{score:.4g}{' on a subsample' * is_early}"
+        number = self.candidates.index(candidate) + 1
+        self._calibrator.keeper.say(f"Trial {number}, {', '.join(words)}: {outcome}.")
 
     def _measured(self, weights: Checkpoint, samples: int | None) -> dict[str, Any]:
         if not self._tuning.objective:
             return {"tasks": {name: self._on_task(name, samples) for name in self._tasks}}
-        value = self._tuning.objective.build()(weights)
+        objective = self._tuning.objective.build()
+        try:
+            value = objective(weights)
+        except Exception as error:
+            place = traceback.extract_tb(error.__traceback__)[:2][-1]
+            raise _ObjectiveError(
+                f"{self._tuning.objective.name} raised {error!r:.200} at {place.filename}, line "
+                f"{place.lineno}."
+            ) from error
         if not hasattr(value, "__float__") or np.ndim(value) or not math.isfinite(value):
             raise InputError(f"The objective should give a finite number, not {value!r:.40}.")
         return {"objective": float(value)}

@@ -63,6 +63,7 @@ class Tuning(Block):
     samples: PositiveInt | None = Field(
         default=None, description="Validation samples of each task, at most."
     )
+    tasks: tuple[str, ...] = Field(default=(), description="Those to choose by, if not all.")
     objective: Annotated[Component, OBJECTIVES] | None = Field(
         default=None, description="A function of the merged checkpoint. Higher is better."
     )

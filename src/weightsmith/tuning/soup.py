@@ -12,7 +12,7 @@ from weightsmith.tuning.judging import Candidate, Judge
 
 def greedy_soup(entry: Entry, models: Mapping[str, Any], judge: Judge) -> Candidate:
     def soup(names: Sequence[str]) -> Candidate:
-        own = with_method(entry, "linear") | {"models": [models[name] for name in names]}
+        own = with_method(entry | {"models": [models[name] for name in names]}, "linear")
         judge.candidates.append(candidate := Candidate({"models": ", ".join(names)}, own))
         return candidate
 

@@ -34,16 +34,19 @@ class Dimension(NamedTuple):
 
     def grid(self) -> list[Any]:
         if self.range.values:
-            return list(dict.fromkeys(map(self.tidy, self.range.values)))
+            return list(dict.fromkeys(map(self._typed, self.range.values)))
         spacing: Any = np.geomspace if self.range.log else np.linspace
         points = spacing(self.range.low, self.range.high, self.range.steps or _STEPS).tolist()
         return list(dict.fromkeys(map(self.tidy, points)))
 
     def tidy(self, value: Any) -> Any:
         """As one would write it."""
-        if type(value) is not float:
-            return value
-        return round(value) if self.is_whole else float(f"{value:.4g}")
+        low, high = self.range.low or 0, self.range.high or 0
+        narrowness = int(math.log10(max(max(-low, high) / (high - low), 1)))
+        return self._typed(float(f"{value:.{4 + narrowness}g}"))
+
+    def _typed(self, value: Any) -> Any:
+        return round(value) if self.is_whole and type(value) is float else value
 
     def place(self, value: Any) -> float:
         """From 0 at the lowest to 1 at the highest; in the middle if there is no such order."""
@@ -67,6 +70,10 @@ class Space:
                 raise InputError(f"`search`: {unknown('parameter', key, fields)}")
             if own.by is Owner.EXPERT and not method.is_per_model(key):
                 raise InputError(f"`{key}` has one value for all the models. Remove `by`.")
+            kind = fields[key].annotation
+            if not own.values and isinstance(kind, type) and issubclass(kind, bool | str):
+                raise InputError(f"`{key}` is not a number. Search a list of its values.")
+            _check_is_free(entry, key, own)
             for expert in listed(entry, known) if own.by is Owner.EXPERT else [None]:
                 for group in range(own.layers or 1):
                     parts = (
@@ -74,9 +81,8 @@ class Space:
                         expert and f"of {expert}",
                         f"in group {group + 1}" * bool(own.layers),
                     )
-                    is_whole = fields[key].annotation is int
                     name = " ".join(filter(None, parts))
-                    self.dimensions[name] = Dimension(key, own, is_whole, expert)
+                    self.dimensions[name] = Dimension(key, own, kind is int, expert)
 
     def learn_layers(self, plan: Plan) -> None:
         """From the plan of any of its entries. Until then, the first group stands for all."""
@@ -112,8 +118,13 @@ class Space:
     def extremes(self) -> Iterator[Values]:
         """Each end of each range, and each listed value, for checking."""
         lengths = (len(x.grid()) for x in self.dimensions.values() if x.range.values)
+        # Experts start from opposite ends, as weights that are all zero may be refused.
+        first = next((x.expert for x in self.dimensions.values() if x.expert), None)
+        grids = {
+            name: x.grid()[:: 1 if x.expert in (None, first) else -1]
+            for name, x in self.dimensions.items()
+        }
         for index in *range(min(max(lengths, default=1), 20)), -1:
-            grids = {name: x.grid() for name, x in self.dimensions.items()}
             yield {name: grid[min(index, len(grid) - 1)] for name, grid in grids.items()}
 
     def strategy(self, tuning: Tuning) -> tuple[Sampler, int]:
@@ -144,6 +155,23 @@ class Space:
             place = dimension.place(values[name])
             if not _NEAR < place < 1 - _NEAR:
                 end = (min if place < 0.5 else max)(dimension.grid())
-                step = 1 if dimension.is_whole else abs(end) / 10
-                if end and (dimension.key, end) != ("density", 1):  # there is no more than all
+                step = 1 if dimension.is_whole else abs(end) / 10 or 0.1
+                # Few would go below nothing, and there is no more than all.
+                if (end or place > 0.5) and (dimension.key, end) != ("density", 1):
                     yield name, values | {name: end + math.copysign(step, place - 0.5)}
+
+
+def _check_is_free(entry: Entry, key: str, own: Range) -> None:
+    """A searched value must count, and must not replace one that varies by tensor."""
+    models = [x if isinstance(x, dict) else {} for x in entry.get("models") or ()]
+    shared, *given = ((x.get("parameters") or {}).get(key) for x in (entry, *models))
+    if any(isinstance(x, list | dict) for x in (shared, *given * (own.by is Owner.EXPERT))):
+        raise InputError(
+            f"Searching `{key}` would replace its filters or gradient. Remove them, or keep "
+            "tensors out of the merge with `tensors`."
+        )
+    if own.by is Owner.ALL and given and None not in given:
+        raise InputError(
+            f"Each model has its own `{key}`, so searching it would change nothing. Remove "
+            "theirs, or search it with `by: expert`."
+        )

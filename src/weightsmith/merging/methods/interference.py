@@ -123,7 +123,7 @@ class Opcm(MatrixMethod):
     def combine(self, deltas: Deltas) -> Array:
         total = next(matrices := iter(deltas))
         for matrix in matrices:
-            left, values, right = leading(total, deltas.floor * math.hypot(*deltas.weights))
+            left, values, right = leading(total, deltas.floor_of_total)
             sums = np.cumsum(values, dtype=np.float64)
             count = np.count_nonzero(sums <= self.alpha * values.sum(dtype=np.float64))
             turned = matrix @ right

@@ -36,8 +36,13 @@ class Deltas:
     weights: Sequence[float]
     shape: tuple[int, int]
     floor: float  # a singular value up to this may be the rounding of the weights
+    is_coarse: bool  # the models are stored in 16 bits or fewer, whose rounding is above the floor
     turn: Turn
     identity: tuple[object, ...]
+
+    @property
+    def floor_of_total(self) -> float:
+        return self.floor * math.hypot(*self.weights)
 
     def __len__(self) -> int:
         return len(self.readers)
@@ -127,6 +132,7 @@ class MatrixMethod(Method):
         real = promote([inputs.deltas[0].dtype, DType.float32]).storage
         rounding = float(np.finfo(real).eps) * math.sqrt(of_base / inputs.base.size)
         floor, size = rounding * (math.sqrt(rows) + math.sqrt(columns)), rows * columns
+        is_coarse = any(inputs.models[n].dtype.itemsize < 4 for n in used)
 
         def read(reader: Callable[[int, int], Array], number: int) -> Array:
             matrix = reader(number * size, size).reshape(rows, columns)
@@ -138,5 +144,6 @@ class MatrixMethod(Method):
                 out = out.T if inputs.is_transposed else out
                 matrices = [partial(read, reader, number) for reader in readers]
                 weights, identity = [self.weight[n] for n in used], (inputs.identity, number, *used)
-                out[...] = self.combine(Deltas(matrices, weights, out.shape, floor, own, identity))
+                deltas = Deltas(matrices, weights, out.shape, floor, is_coarse, own, identity)
+                out[...] = self.combine(deltas)
         return result.reshape(inputs.base.shape)

@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 from pydantic import Field
 
+from weightsmith.errors import warn
 from weightsmith.merging.methods.matrices import Deltas, MatrixMethod
 from weightsmith.weights.dtypes import Array
 from weightsmith.weights.linear_algebra import (
@@ -28,13 +29,15 @@ def _untangled(deltas: Deltas, parts: list[Factors]) -> Factors:
     return Factors(left, values, right)
 
 
-def _levelled(factors: Factors) -> Array:
-    mean = factors.values.mean() if len(factors.values) else 0
-    return factors._replace(values=np.full_like(factors.values, mean)).matrix()
-
-
-def _floor_of_sum(deltas: Deltas) -> float:
-    return deltas.floor * math.hypot(*deltas.weights)
+def _levelled(deltas: Deltas, factors: Factors) -> Array:
+    values = factors.values
+    mean = values.mean() if len(values) else 0
+    if deltas.is_coarse and len(values) * (3 * mean) ** 2 < values @ values:
+        warn(
+            "Some deltas have a low rank but for their rounding to 16 bits, so levelling their "
+            "singular values keeps little of them. Give adapters as `base+adapter`, or use tsv."
+        )
+    return factors._replace(values=np.full_like(values, mean)).matrix()
 
 
 class Tsv(MatrixMethod):
@@ -70,7 +73,7 @@ class IsoC(MatrixMethod):
         return 1.3 * factoring_operations(rows, columns)
 
     def combine(self, deltas: Deltas) -> Array:
-        return _levelled(leading(deltas.total(), _floor_of_sum(deltas)))
+        return _levelled(deltas, leading(deltas.total(), deltas.floor_of_total))
 
 
 class IsoCts(MatrixMethod):
@@ -86,7 +89,7 @@ class IsoCts(MatrixMethod):
     def combine(self, deltas: Deltas) -> Array:
         rank = min(deltas.shape)
         share = min(round((rank - int(rank * self.common)) / len(deltas)), rank // len(deltas))
-        shared = leading(deltas.total(), _floor_of_sum(deltas), rank - share * len(deltas))
+        shared = leading(deltas.total(), deltas.floor_of_total, rank - share * len(deltas))
 
         def own(matrix: Array) -> Factors:
             floor = max(deltas.floor, 1e-5 * float(np.linalg.norm(matrix)))
@@ -97,7 +100,7 @@ class IsoCts(MatrixMethod):
             x._replace(left=x.left * math.copysign(1, weight), values=x.values * abs(weight))
             for x, weight in zip(deltas.each(own), deltas.weights, strict=True)
         ]
-        return _levelled(_untangled(deltas, [*parts, shared]))
+        return _levelled(deltas, _untangled(deltas, [*parts, shared]))
 
 
 class Knots(MatrixMethod):

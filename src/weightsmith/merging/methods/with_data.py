@@ -36,14 +36,15 @@ class AdaMerging(WithData):
     """Learns the weights of task arithmetic that make the outputs most confident.
 
     Adam minimises the entropy of the predicted classes, on training inputs without their labels.
-    Buffers, such as BatchNorm's statistics, are averaged. Its recipe is `task_arithmetic`.
+    The weights stay between 0 and 1. Buffers, such as BatchNorm's statistics, are averaged. Its
+    recipe is `task_arithmetic`.
     """
 
     by: Granularity = Field(
         Granularity.LAYER,
         description="A weight for each `task`, or for each `layer`'s tensors too.",
     )
-    initial: float = Field(0.3, description="All weights at the start.")
+    initial: float = Field(0.3, ge=0, le=1, description="All weights at the start.")
     steps: int = Field(300, ge=0, le=1_000_000, description="Each takes a batch of every task.")
     lr: float = Field(1e-3, gt=0, description="Adam's learning rate.")
 

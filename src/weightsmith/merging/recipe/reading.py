@@ -111,6 +111,8 @@ def _check_keys(stage: Stage, findings: Findings) -> None:
             return "It belongs in a list under a parameter. Check its indentation."
         if key in ("tokens", "pad_to_multiple_of", "source"):
             return "It belongs under `tokenizer`."
+        if key in ("search", "tuning", "calibration", "distill", "batchnorm"):
+            return "It belongs beside `merge_method` in an experiment, for `weightsmith run`."
         return ""
 
     for keys in document.repeated:
@@ -131,7 +133,7 @@ def _check_keys(stage: Stage, findings: Findings) -> None:
                     place = (*keys, "parameters", key, number, stray)
                     ignored(place, "An entry has only `filter` and `value`.")
             if key not in known:
-                hint = suggestion(key, known) or f" It has: {', '.join(known) or 'none'}."
+                hint = suggestion(key, known) or f" It has: {', '.join(known)}." * bool(known)
                 reason = f"{recipe.merge_method} has no such parameter.{hint}"
                 ignored((*keys, "parameters", key), home(key) or reason)
             elif isinstance(part, ModelEntry) and not method.is_per_model(key):
