@@ -1,22 +1,25 @@
 """Scores and times of the strong methods, beside FusionBench's on the same experts.
 
-    python benchmarks/quality.py WORK --peer PYTHON [--text8 FILE] [--seeds 0 1 2]
+    python benchmarks/quality.py WORK --peer PYTHON [--text8 FILE] [--seeds 0 1 2] [--only auto]
 
 PYTHON is that of an environment with `fusion-bench==0.2.33` and `transformers<5`. FILE is the
 experiment of the text suite, whose data is not in this repository; without it, the suite is that of
 `image_suite.py`. Both sides get the same settings. A second run repeats nothing that is done.
+`--only` runs one of the two parts, so that each can be given its own number of cores.
 """
 
 import argparse
 import json
 import statistics
 import subprocess
+import time
 from pathlib import Path
 
 import image_suite
 import torch
 
 import weightsmith as ws
+from weightsmith.config.composing import compose
 
 PEER = Path(__file__).with_name("quality_peer.py")
 SAME = 1e-3  # Deltas that differ by less, relative to their norm, are scored only once.
@@ -36,11 +39,16 @@ IMAGES = {
     "regmean_plusplus": {},
     "adamerging": {"steps": 300, "initial": 0.1, "lr": 1e-3},
 }
-# FusionBench takes half an hour over WUDI's usual 300 steps.
-TEXT8 = {"iso_c": {"lambda": 1.0}, "regmean": {"alpha": 0.9}, "tsv": {}, "wudi": {"steps": 30}}
+WITH_DATA = "fisher", "regmean", "regmean_plusplus", "adamerging"
+# Only the file's own merges are scored. FusionBench takes an hour over WUDI's usual 300 steps.
+TEXT8 = {"task_arithmetic": {"weight": 0.15}, "magmax": {"lambda": 0.5}, "expo": {"alpha": 0.3}}
+TEXT8 |= {"iso_c": {"lambda": 1.0}, "iso_cts": {"lambda": 1.0}, "tsv": {}, "wudi": {"steps": 10}}
+TEXT8 |= {"regmean": {"alpha": 0.9}}
+TEXT8_AUTO = {"tuning": {"seconds": 840}}
 SCALES = {"low": 0.1, "high": 3.2, "log": True, "steps": 11}
-SEARCHES = {name: {"lambda": SCALES} for name in ("ties", "magmax", "tsv", "iso_c", "iso_cts")}
-SEARCHES |= {name: {"alpha": [0.5, 0.9, 0.95, 0.99]} for name in ("regmean", "regmean_plusplus")}
+SEARCHES = {name: {"lambda": SCALES} for name in ("magmax", "tsv", "iso_c", "iso_cts")}
+SEARCHES |= {"ties": {"lambda": SCALES | {"low": 0.025, "high": 0.8}}}
+SEARCHES |= {name: {"alpha": [0.1, 0.5, 0.9]} for name in ("regmean", "regmean_plusplus")}
 SEARCHES |= {"task_arithmetic": {"weight": {"low": 0.025, "high": 0.3, "steps": 12}}}
 IMAGES_AUTO = {"merge_method": "auto", "tuning": {"seconds": 180}}
 
@@ -56,17 +64,18 @@ def on_images(seed, out):
     found = ws.run(keys, out=out, merges=searches)
     for name in SEARCHES:
         shared[name]["parameters"] = found[f"{name}_search"].entry["parameters"]
-    distilled = shared["tsv"] | {"distill": {"steps": 2000}}
-    own = {"tsv_distill": distilled, "ensemble": "ensemble", "auto": IMAGES_AUTO}
+    own = {"tsv_distill": shared["tsv"] | {"distill": True}, "ensemble": "ensemble"}
     inputs = {name: list(x["data"]["train"].tensors[0]) for name, x in keys["tasks"].items()}
-    return keys, shared, own, out / "base/model", inputs
+    return keys, shared, shared | own, out / "base/model", inputs
+
+
+def text_keys(seed, file):
+    return {"extends": str(file), "seed": seed, "train": {"optimizer": {"fused": True}}}
 
 
 def on_text(seed, out, file):
     import huggingface_hub
     import transformers
-
-    from weightsmith.config.composing import compose
 
     config = compose(file).data
     tokenizer, inputs = transformers.AutoTokenizer.from_pretrained(config["base"]), {}
@@ -76,11 +85,10 @@ def on_text(seed, out, file):
         ids = tokenizer(texts, truncation=True, max_length=config["model"]["max_tokens"])
         inputs[name] = [*map(torch.tensor, ids["input_ids"])]
     base = Path(huggingface_hub.hf_hub_download(config["base"], "config.json")).parent
-    keys = {"extends": str(file), "seed": seed, "train": {"optimizer": {"fused": True}}}
-    keys["evaluate"], shared = {"precision": "bf16"}, entries(TEXT8)  # more than twice as quick
-    found = ws.run(keys, out=out, merges={"auto": None})
+    keys = text_keys(seed, file)
+    found, shared = ws.run(keys, out=out, merges={"auto": None}), entries(TEXT8)
     shared["tsv"]["parameters"] = found["tsv"].entry["parameters"]
-    return keys, shared, {}, base, inputs
+    return keys, shared, {"auto": None}, base, inputs
 
 
 def distance(ours, theirs, base):
@@ -89,16 +97,38 @@ def distance(ours, theirs, base):
     return (apart / moved).sqrt().item()
 
 
-def measure(seed, out, options):
-    keys, shared, own, base, inputs = (
-        on_text(seed, out, options.text8) if options.text8 else on_images(seed, out)
-    )
-    # The file's own `tsv` is a search, and stays as it is.
-    names = {x: f"{x}_fixed" if options.text8 and x == "tsv" else x for x in shared}
-    results = ws.run(keys, out=out, merges={names[x]: shared[x] for x in shared} | own)
+def timed(entry, base, experts, path):
+    """From files to files, unsynced like the peer's. The best of three, where that is quick."""
+    times = []
+    while len(times) < 3 and sum(times) < 10:
+        started = time.perf_counter()
+        merged = ws.merge(entry["merge_method"], experts, base=base, **entry["parameters"])
+        merged.save(path, overwrite=True, fsync=False)
+        times.append(time.perf_counter() - started)
+    return min(times)
+
+
+def figures_of(results):
     if results.failures:
         raise SystemExit(str(results.failures))
+    return {x.name: {"score": x.mean, "seconds": x.seconds, "data": x.splits} for x in results.rows}
 
+
+def measure_auto(seed, out, options):
+    if not options.text8:
+        return figures_of(
+            ws.run(image_suite.experiment(seed), out=out, merges={"auto": IMAGES_AUTO})
+        )
+    others = dict.fromkeys(compose(options.text8).data["merges"])
+    keys = text_keys(seed, options.text8)
+    return figures_of(ws.run(keys, out=out, merges=others | {"auto": TEXT8_AUTO}))
+
+
+def measure_methods(seed, out, options):
+    keys, shared, merges, base, inputs = (
+        on_text(seed, out, options.text8) if options.text8 else on_images(seed, out)
+    )
+    rows = figures_of(ws.run(keys, out=out, merges=merges))
     (folder := out / "peer").mkdir(exist_ok=True)
     order = {
         name: torch.randperm(len(x), generator=torch.Generator().manual_seed(seed))
@@ -109,19 +139,24 @@ def measure(seed, out, options):
     )
     job = {"suite": "text8" if options.text8 else "images", "seed": seed, "merges": shared}
     job |= {"base": base, "experts": {x: out / "experts" / x / "model" for x in inputs}}
-    job |= {"inputs": folder / "inputs.pt", "out": folder}
+    job |= {"inputs": folder / "inputs.pt", "out": folder, "once": WITH_DATA}
     (folder / "job").write_text(json.dumps(job, default=str))
     with (folder / "log").open("w") as log:
         subprocess.run([options.peer, PEER, folder / "job"], stdout=log, stderr=log, check=True)
 
-    rows = {x.name: {"score": x.mean, "seconds": x.seconds, "data": x.splits} for x in results.rows}
     start, others = ws.load(base).state_dict(), {}
-    for name, row in ((x, rows[names[x]]) for x in shared):
-        ours, theirs = out / "merges" / names[name], folder / f"{name}.safetensors"
+    for name, entry in shared.items():
+        row = rows.setdefault(name, {"score": None, "data": []})
+        ours, theirs = out / "merges" / name, folder / f"{name}.safetensors"
+        if name in SEARCHES and not options.text8:
+            row["data"] = [*row["data"], "valid"]
+        if name not in WITH_DATA:
+            ours = out / "timed"
+            row["seconds"] = timed(entry, base, list(job["experts"].values()), ours)
         row["apart"] = distance(ws.load(ours).state_dict(), ws.load(theirs).state_dict(), start)
         row["peer_seconds"] = json.loads(theirs.with_suffix(".json").read_text())["seconds"]
         row["peer_score"] = row["score"]
-        others |= {names[name]: theirs} if row["apart"] > SAME else {}
+        others |= {name: theirs} if row["score"] and row["apart"] > SAME else {}
     # As merges that only copy, their scores are cached like any other.
     copies = {
         f"peer_{x}": {"merge_method": "passthrough", "models": [str(y)]} for x, y in others.items()
@@ -130,6 +165,9 @@ def measure(seed, out, options):
     for name in others:
         rows[name]["peer_score"] = scored[f"peer_{name}"].mean
     return rows
+
+
+PARTS = {"methods": measure_methods, "auto": measure_auto}
 
 
 def table(runs):
@@ -142,7 +180,7 @@ def table(runs):
 
     titles = "Data", "Score", "By seed", "FusionBench", "Seconds", "FusionBench's", "Times faster"
     print(f"| Method | {' | '.join(titles)} | Apart |\n|---|---|{'--:|' * 7}")
-    for name in sorted(runs[0], key=lambda name: -mean(name, "score")):
+    for name in sorted(runs[0], key=lambda name: -(mean(name, "score") or 0)):
         ours, theirs = mean(name, "seconds"), mean(name, "peer_seconds")
         cells = [name, "+".join(runs[0][name]["data"]), cell(mean(name, "score"), ".2f", 100)]
         cells += [" ".join(cell(run[name]["score"], ".1f", 100) for run in runs)]
@@ -157,12 +195,15 @@ def main():
     parser.add_argument("--peer", required=True)
     parser.add_argument("--text8", type=lambda x: Path(x).absolute())
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--only", choices=PARTS)
     options, runs = parser.parse_args(), []
     for seed in options.seeds:
         out = options.work.absolute() / f"{'text8' if options.text8 else 'images'}-{seed}"
-        if not (figures := out / "figures.json").exists():
-            figures.write_text(json.dumps(measure(seed, out, options)))
-        runs.append(json.loads(figures.read_text()))
+        runs.append({})
+        for part in [options.only] if options.only else PARTS:
+            if not (figures := out / f"{part}.json").exists():
+                figures.write_text(json.dumps(PARTS[part](seed, out, options)))
+            runs[-1] |= json.loads(figures.read_text())
     table(runs)
 
 

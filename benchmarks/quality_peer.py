@@ -92,6 +92,9 @@ class RegMean(Fed, clip_regmean.RegMeanAlgorithmForCLIP):
 
 
 class RegMeanPlusPlus(Fed, RegMeanAlgorithmForCLIPPlusPlus):
+    # With its own, the class cannot be built.
+    _config_mapping = RegMeanAlgorithmForCLIPPlusPlus.__base__._config_mapping
+
     def merge_embedding_layer(self, models_to_merge_dict):
         states = [model.state_dict() for model in models_to_merge_dict.values()]
         outside = (name for name in states[0] if not name.startswith(LAYERS))
@@ -173,13 +176,16 @@ def main():
     for name, entry in JOB["merges"].items():
         if (out := Path(JOB["out"], name)).with_suffix(".json").exists():
             continue
-        torch.manual_seed(JOB["seed"])
-        method, pool = algorithm(entry), Pool({"_pretrained_": JOB["base"], **JOB["experts"]})
-        method._fabric_instance = lightning.Fabric(accelerator="cpu", devices=1)
-        started = time.perf_counter()
-        state = {key: x.contiguous() for key, x in method.run(pool).state_dict().items()}
-        save_file(state, out.with_suffix(".safetensors"))
-        seconds = time.perf_counter() - started
+        times = []
+        while len(times) < (1 if name in JOB["once"] else 3) and sum(times) < 10:
+            torch.manual_seed(JOB["seed"])
+            method, pool = algorithm(entry), Pool({"_pretrained_": JOB["base"], **JOB["experts"]})
+            method._fabric_instance = lightning.Fabric(accelerator="cpu", devices=1)
+            started = time.perf_counter()
+            state = {key: x.contiguous() for key, x in method.run(pool).state_dict().items()}
+            save_file(state, out.with_suffix(".safetensors"))
+            times.append(time.perf_counter() - started)
+        seconds = min(times)
         # It gives NaNs for a layer that no expert changed. Those would make the model unusable.
         if broken := [key for key, x in state.items() if not x.isfinite().all()]:
             save_file(state | {key: base[key] for key in broken}, out.with_suffix(".safetensors"))

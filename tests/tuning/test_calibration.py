@@ -116,7 +116,11 @@ def test_padding_and_unused_layers_leave_no_trace(collate, real, tmp_path):
 
 def test_the_fisher_estimate_nears_the_exact_diagonal(tmp_path):
     keys = fusions.experiment(sizes=(1500, 20, 20))
-    run(keys, tmp_path, m={"merge_method": "fisher", "calibration": {"samples": 1500}})
+    run(
+        keys,
+        tmp_path,
+        m={"merge_method": "fisher", "calibration": {"samples": 1500, "batch_size": 4}},
+    )
     model, inputs = expert_of(keys, "left"), data_of(keys, "left")[0]
 
     def logs(weights, x):

@@ -35,8 +35,6 @@ from weightsmith.weights.checkpoint import Checkpoint
 from weightsmith.weights.steps import rounded
 from weightsmith.weights.wrapping import lazy_tensors
 
-FISHER_BATCH = 4  # at most: a backward pass is one draw, and the estimate needs many
-
 
 def gathers(entry: Entry) -> Kind | None:
     """The statistics that its method needs, unless it names them itself."""
@@ -136,9 +134,9 @@ class Calibrator:
     def _taught(self) -> list[str]:
         return list(dict.fromkeys(task for _, task in self.lab.lessons(self.experts)))
 
-    def _feeds(self, tasks: Sequence[str], largest: float = math.inf) -> list[Feed]:
+    def _feeds(self, tasks: Sequence[str]) -> list[Feed]:
         own = self.keys.calibration
-        return [self.lab.feed(x, own.samples, int(min(own.batch_size, largest))) for x in tasks]
+        return [self.lab.feed(x, own.samples, own.batch_size) for x in tasks]
 
     def _with(self, entry: Entry, statistics: Statistics) -> Entry:
         parts = listed(entry, self.lab.models).items()
@@ -151,8 +149,7 @@ class Calibrator:
             self.keeper.say(f"Gathering the {kind} statistics of {expert}.")
             weights = self._live(lab.models[expert])
             if kind is Kind.FISHER:
-                feeds = self._feeds(tasks, FISHER_BATCH)
-                return as_checkpoint(kind, gather_fisher(lab, feeds, weights))
+                return as_checkpoint(kind, gather_fisher(lab, self._feeds(tasks), weights))
             layers = linear_layers(lab.module, weights)
             transposed = [name for name, layer in layers.items() if layer.is_transposed]
             return as_checkpoint(kind, gather_grams(lab, self._feeds(tasks), layers), transposed)

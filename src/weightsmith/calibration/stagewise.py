@@ -15,7 +15,6 @@ from weightsmith.calibration.lab import Feed, Lab
 from weightsmith.merging.statistics import Kind, as_checkpoint
 from weightsmith.weights.checkpoint import Checkpoint
 from weightsmith.weights.engine import running
-from weightsmith.weights.spilling import Spool
 from weightsmith.weights.tensor import LazyTensor
 
 Statistics = dict[str, Checkpoint]  # by expert
@@ -31,27 +30,35 @@ def stagewise_grams(
     def so_far() -> Statistics:
         return {x: as_checkpoint(Kind.GRAM, own, transposed) for x, own in grams.items()}
 
-    merged_names = {x: name for name, x in lab.weights(merge(so_far())).items()}
+    names = {x: _by_tensor(lab.weights(lab.models[x])) for x in feeds}
+    merged_names = _by_tensor(lab.weights(merge(so_far())))
     stages, each_runs_once = _stages(lab, [x for own in feeds.values() for x in own], merged_names)
-    done: dict[torch.Tensor, LazyTensor] = {}
-    spool = Spool()
     for stage, following in zip(stages, [*stages[1:], None], strict=True):
-        for expert, own in feeds.items() if any(x.may_be_linear for x in stage) else ():
-            stored = lab.models[expert]
-            names = {x: name for name, x in lab.weights(stored).items()}
-            layers = linear_layers(lab.module, {name: x for x, name in names.items()})
-            modules = {x.module for x in stage}
-            layers = {name: layer for name, layer in layers.items() if layer.module in modules}
-            for x, values in done.items():
-                x.data.copy_(values.torch())
+        if not any(x.may_be_linear for x in stage):
+            continue
+        for expert, own in feeds.items():
+            placed = _put(stage, lab.models[expert], names[expert])
+            layers = linear_layers(lab.module, placed)
             until = following[0].module if following and each_runs_once else None
             grams[expert] |= gather_grams(lab, own, layers, until)
             transposed |= {name for name, layer in layers.items() if layer.is_transposed}
-        merged = merge(so_far())
-        with running():
-            for x in (x for part in stage for x in part.tensors):
-                done[x] = spool.keep(merged[merged_names[x]])
+        _put(stage, merge(so_far()), merged_names)
     return so_far()
+
+
+def _by_tensor(weights: Mapping[str, torch.Tensor]) -> dict[torch.Tensor, str]:
+    return {x: name for name, x in weights.items()}
+
+
+def _put(
+    stage: Sequence[_Part], source: Checkpoint, names: Mapping[torch.Tensor, str]
+) -> dict[str, torch.Tensor]:
+    """Give the stage that model's weights, and return them by its names."""
+    placed = {names[x]: x for part in stage for x in part.tensors if x in names}
+    with running():
+        for name, x in placed.items():
+            x.data.copy_(source[name].torch())
+    return placed
 
 
 class _Part:

@@ -68,7 +68,7 @@ def needs_of(fuser: Fuser, pace: float) -> Needs:
         passes = math.ceil(4 * sum(side**2 for side in sides) / grams.ROOM) - 1 + _GRAMS
         once = inputs * pace * (passes + (len(sides) / 12 if method is RegMeanPlusPlus else 0))
     elif gathers(fuser.entry):
-        once, models = inputs * (_BACKWARD * pace + sweep / 4), 2
+        once, models = inputs * (_BACKWARD * pace + sweep / keys.calibration.batch_size), 2
     elif method is AdaMerging and isinstance(own := method_of(fuser.plan), AdaMerging):
         batch = keys.calibration.batch_size * _BACKWARD * pace + sweep
         algebra += own.steps * len(tasks) * batch

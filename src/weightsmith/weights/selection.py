@@ -69,7 +69,7 @@ def find_joint_cuts(parts: Tensors, count: int) -> list[Cut]:
     with running() as engine:
         search = _Search(parts, count, capacity := engine.share // 8)
         size = search.starts[-1]
-        if search.cut is None and size > SMALL:
+        if search.cut is None and size > max(SMALL, min(SMALL * len(parts), capacity)):
             shares = [math.ceil(min(size // 256, capacity // 2) * x.size / size) for x in parts]
             values = []
             for part, share in zip(parts, shares, strict=True):

@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -17,11 +17,13 @@ from weightsmith.errors import InputError
 from weightsmith.profiling.machine import memory_bytes
 from weightsmith.weights.dtypes import Array
 from weightsmith.weights.engine import RESERVED_BYTES, Engine, current_engine
+from weightsmith.weights.expressions import store
 from weightsmith.weights.steps import unrounded
-from weightsmith.weights.sweeps import split
-from weightsmith.weights.tensor import LazyTensor
+from weightsmith.weights.sweeps import Sweep, split
+from weightsmith.weights.tensor import LazyTensor, Reader
 from weightsmith.weights.workers import Item, Result
 
+_HELD = 2_000_000  # bytes
 _lock = threading.Lock()
 _held: WeakKeyDictionary[Engine, dict[int, int]] = WeakKeyDictionary()  # bytes, by thread
 _blas = ExitStack()  # holds the limit on its threads, while any turn is in progress
@@ -103,16 +105,29 @@ def _libraries() -> Any:
     return ThreadpoolController()
 
 
-def part_reader(tensor: LazyTensor) -> Callable[[int, int], Array]:
-    """Reads so many elements from a start, unrounded. Any thread may call it."""
-    wide = unrounded(tensor)
-    read = wide.open()
+def part_readers(tensors: Sequence[LazyTensor]) -> list[Callable[[int, int], Array]]:
+    """Each reads so many elements from a start, unrounded. Any thread may call it.
 
-    def part(start: int, count: int) -> Array:
-        read(start, out := np.empty(count, wide.dtype.storage))
-        return out
+    The tensors have one size. Small ones are computed in one sweep, which is quicker to set up.
+    """
+    wide = [*map(unrounded, tensors)]
+    if sum(x.nbytes for x in wide) > _HELD:
+        return [partial(_read_part, x.open(), x.dtype.storage) for x in wide]
+    sweep = Sweep([store(x, x.dtype) for x in wide])
+    held = [np.empty(x.size, x.dtype.storage) for x in wide]
+    for block in sweep.blocks(range(sweep.size)):
+        for values, buffer in zip(held, block.buffers, strict=False):
+            values[block.start : block.start + block.size] = buffer[: block.size]
+    return [partial(_copy_part, values) for values in held]
 
-    return part
+
+def _read_part(read: Reader, dtype: np.dtype[Any], start: int, count: int) -> Array:
+    read(start, out := np.empty(count, dtype))
+    return out
+
+
+def _copy_part(values: Array, start: int, count: int) -> Array:
+    return values[start : start + count].copy()
 
 
 def seconds_for(costs: Iterable[Cost], threads: int) -> float:

@@ -12,7 +12,7 @@ from weightsmith.weights.dtypes import Array
 from weightsmith.weights.shelf import reused
 from weightsmith.weights.steps import total, unrounded, weighted_sum
 from weightsmith.weights.tensor import LazyTensor
-from weightsmith.weights.whole import Cost, part_reader, turn
+from weightsmith.weights.whole import Cost, part_readers, turn
 
 _RIDGE = 1e-6  # of the mean of the diagonal
 
@@ -78,15 +78,14 @@ class RegMean(_Calibrated):
         """What the solution has beside the mean. A ridge keeps that at zero where nothing says."""
         mean, first, shape = self.mean(inputs), inputs.statistics[0], inputs.models[0].shape
         side, size = first.tensor.shape[0], mean.size
-        readers = [
-            (part_reader(delta - mean), part_reader(weight * x.tensor))
-            for delta, weight, x in zip(inputs.deltas, self.weight, inputs.statistics, strict=True)
-        ]
+        deltas = part_readers([delta - mean for delta in inputs.deltas])
+        each_gram = part_readers([x.tensor for x in inputs.statistics])
         with turn(self.cost(inputs), "Solving for it"):
             grams, target = np.zeros((side, side)), np.zeros((side, size // side))
-            for read_delta, read_gram in readers:
+            for weight, read_delta, read_gram in zip(self.weight, deltas, each_gram, strict=True):
                 gram, delta = read_gram(0, side**2).reshape(side, side), read_delta(0, size)
-                diagonal, gram = gram.diagonal().copy(), self.alpha * gram.astype(np.float64)
+                diagonal = np.multiply(gram.diagonal(), weight, dtype=np.float64)
+                gram = np.multiply(gram, weight * self.alpha, dtype=np.float64)
                 np.fill_diagonal(gram, diagonal)
                 grams += gram
                 delta = (

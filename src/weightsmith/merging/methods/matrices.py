@@ -22,7 +22,7 @@ from weightsmith.weights.shelf import reused
 from weightsmith.weights.statistics import dots
 from weightsmith.weights.steps import constant, weighted_sum
 from weightsmith.weights.tensor import LazyTensor
-from weightsmith.weights.whole import Cost, Turn, part_reader, turn
+from weightsmith.weights.whole import Cost, Turn, part_readers, turn
 from weightsmith.weights.workers import Result
 
 Embeddings = Annotated[bool, Field(description="Take embeddings and token heads as matrices.")]
@@ -128,7 +128,7 @@ class MatrixMethod(Method):
             raise NonFiniteError("A matrix with a NaN or an infinity cannot be factored.")
         if not (used := [n for n, square in enumerate(squares) if square and self.weight[n]]):
             return None
-        readers = [part_reader(inputs.deltas[n]) for n in used]
+        readers = part_readers([inputs.deltas[n] for n in used])
         real = promote([inputs.deltas[0].dtype, DType.float32]).storage
         rounding = float(np.finfo(real).eps) * math.sqrt(of_base / inputs.base.size)
         floor, size = rounding * (math.sqrt(rows) + math.sqrt(columns)), rows * columns
