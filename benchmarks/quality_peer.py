@@ -119,6 +119,9 @@ class RegMeanPlusPlus(Fed, RegMeanAlgorithmForCLIPPlusPlus):
 
 
 class AdaMerging(Fed, LayerWiseAdaMergingAlgorithm):
+    def log_hyperparams(self, *_):
+        pass
+
     def get_shuffled_test_loader_iter(self, task):
         return iter(loader(task))  # of training inputs, as for our side
 
