@@ -42,7 +42,7 @@ IMAGES = {
 WITH_DATA = "fisher", "regmean", "regmean_plusplus", "adamerging"
 # Only the file's own merges are scored. FusionBench takes an hour over WUDI's usual 300 steps.
 TEXT8 = {"task_arithmetic": {"weight": 0.15}, "magmax": {"lambda": 0.5}, "expo": {"alpha": 0.3}}
-TEXT8 |= {"iso_c": {"lambda": 1.0}, "iso_cts": {"lambda": 1.0}, "tsv": {}, "wudi": {"steps": 10}}
+TEXT8 |= {"iso_c": {"lambda": 1.0}, "iso_cts": {"lambda": 1.0}, "tsv": {}, "wudi": {"steps": 30}}
 TEXT8 |= {"regmean": {"alpha": 0.9}}
 TEXT8_AUTO = {"tuning": {"seconds": 840}}
 SCALES = {"low": 0.1, "high": 3.2, "log": True, "steps": 11}

@@ -153,7 +153,9 @@ def algorithm(entry):
         case "iso_cts":
             return iso.IsotropicMergingInCommonAndTaskSubspace(own["lambda"], 0.8)
         case "wudi":
-            tables = [name for name in loaded(JOB["base"]).state_dict() if "embed" in name]
+            tables = [
+                x for x in loaded(JOB["base"]).state_dict() if "embed" in x and "patch" not in x
+            ]
             return WUDIMerging(own["steps"], exclude_keys=tables)
         case "opcm":
             return OPCM(0.5, shuffle_order=False, save_on_every_step=False)

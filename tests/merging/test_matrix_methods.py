@@ -74,7 +74,7 @@ def test_levelling_keeps_an_adapters_rank_and_warns_once_rounding_has_hidden_it(
 @pytest.mark.parametrize("method", METHODS)
 def test_the_rules_for_embeddings_stacks_and_unchanged_tensors(method):
     shapes = {"embed_tokens.weight": (20, 6), "mlp.experts.up": (2, 9, 6), "a": (9, 6), "b": (9, 6)}
-    base, tuned = related(shapes)
+    base, tuned = related(shapes | {"patch_embed.weight": (9, 6)})
     for model in tuned:
         model["a"] = base["a"].copy()
     tuned[1]["b"] = base["b"].copy()
@@ -87,6 +87,7 @@ def test_the_rules_for_embeddings_stacks_and_unchanged_tensors(method):
     table = formula(lambda x: x["embed_tokens.weight"].ravel())  # as a vector
     close(got["embed_tokens.weight"].ravel(), table, atol=1e-9)
     close(got["mlp.experts.up"][1], formula(lambda x: x["mlp.experts.up"][1]), atol=1e-9)
+    close(got["patch_embed.weight"], formula(lambda x: x["patch_embed.weight"]), atol=1e-9)
     np.testing.assert_array_equal(got["a"], base["a"])
     scale = np.sqrt(2 / 3) if method == "opcm" else 1
     two = formula(lambda x: x["b"], tuned[::2])

@@ -150,7 +150,7 @@ def test_adamerging_is_gradient_descent_on_the_entropy(by, tmp_path, monkeypatch
     weights = torch.full((len(base) if by == "layer" else 1, 2), 0.3, requires_grad=True)
 
     def merged():
-        rows = zip(base.items(), weights.expand(len(base), 2), strict=True)
+        rows = zip(base.items(), weights.clamp(0, 1).expand(len(base), 2), strict=True)
         return {
             k: x + w[0] * (experts[0][k] - x) + w[1] * (experts[1][k] - x) for (k, x), w in rows
         }
@@ -162,7 +162,6 @@ def test_adamerging_is_gradient_descent_on_the_entropy(by, tmp_path, monkeypatch
             logits = torch.func.functional_call(keys["base"], merged(), data_of(keys, task)[0])
             torch.distributions.Categorical(logits=logits).entropy().mean().backward()
         optimizer.step()
-        weights.data.clamp_(0, 1)
     close(ws.merge(tmp_path / "merges/m/recipe.yml").state_dict(), merged(), atol=1e-4, rtol=0)
 
 

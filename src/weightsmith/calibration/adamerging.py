@@ -36,14 +36,15 @@ def learn_weights(
             learnt.append(parameter)
     rows = len(learnt) if method.by is Granularity.LAYER else 1
     weights = torch.full((rows, len(deltas)), method.initial, device=lab.device)
-    optimizer = torch.optim.Adam([weights], method.lr)
+    optimizer = torch.optim.Adam([unclamped := weights.clone()], method.lr)
     streams = [shuffled(len(feed.batches), lab.seed) for feed in feeds]
     for _ in range(method.steps if learnt else 0):
         total = _gradients(lab, {x: next(n) for x, n in zip(feeds, streams, strict=True)}, learnt)
         slopes = torch.stack([x[1] @ own.flatten() for x, own in zip(pile, total, strict=True)])
-        weights.grad = slopes if rows == len(learnt) else slopes.sum(0, keepdim=True)
+        slopes = slopes if rows == len(learnt) else slopes.sum(0, keepdim=True)
+        unclamped.grad = slopes * (weights == unclamped)
         optimizer.step()
-        weights.clamp_(0, 1)
+        weights = unclamped.clamp(0, 1)
         moves = (weights - method.initial).expand(len(learnt), -1)
         for parameter, (first, stacked), move in zip(learnt, pile, moves, strict=True):
             parameter.data.copy_(first + (move @ stacked).view_as(first))

@@ -41,7 +41,7 @@ _TOKEN_EMBEDDING = re.compile(
     r"(?:^|\.)(?:embed_tokens|word_embeddings|wte|embed_in|tok_embeddings|token_embedding|shared"
     r"|tokens_embed|backbone\.embeddings?)\.weight$"
 )
-_TABLE = re.compile(r"(?:^|\.)(?:\w*embed\w*|wpe)(?:\.weight)?$")
+_TABLE = re.compile(r"(?:^|\.)(?:(?!patch)\w*embed\w*|wpe)(?:\.weight)?$")
 _TOKEN_HEAD = re.compile(
     r"(?:^|\.)(?:lm_head|lm_head\.decoder|embed_out|proj_out|output_layer|vocab_projector"
     r"|predictions|predictions\.decoder|generator_lm_head|^output|^decoder)\.(?:weight|bias)$"

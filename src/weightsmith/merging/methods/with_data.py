@@ -36,8 +36,8 @@ class AdaMerging(WithData):
     """Learns the weights of task arithmetic that make the outputs most confident.
 
     Adam minimises the entropy of the predicted classes, on training inputs without their labels.
-    The weights stay between 0 and 1. Buffers, such as BatchNorm's statistics, are averaged. Its
-    recipe is `task_arithmetic`.
+    A weight that reaches 0 or 1 stays there. Buffers, such as BatchNorm's statistics, are averaged.
+    Its recipe is `task_arithmetic`.
     """
 
     by: Granularity = Field(
