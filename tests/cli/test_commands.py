@@ -58,7 +58,9 @@ def test_a_merge_loads_and_imports_nothing_heavy(llamas, recipe, tmp_path):
     done = tiny.command("merge", recipe, tmp_path / "out", env={"PYTHONPROFILEIMPORTTIME": "1"})
     assert done.returncode == 0
     assert done.stdout.startswith("Wrote 39 tensors")
-    assert re.search(r"\nBound by (reading|computing|writing)\. Of the time: ", done.stdout)
+    assert re.search(
+        r"(\nB|then b)ound by (reading|computing|writing)\. Of the time: ", done.stdout
+    )
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "numpy" in imported
     assert not imported & {"torch", "transformers", "huggingface_hub", "safetensors", "rich"}

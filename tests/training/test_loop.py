@@ -1,4 +1,5 @@
 import copy
+import json
 import math
 import re
 
@@ -303,8 +304,10 @@ def test_progress_is_right_from_the_first_step_and_after_a_resume(tmp_path, monk
         (n, 100 - 10 * n, 100 - 10 * n) for n in range(1, 11)
     ]
     assert "Resuming from step 3." in err
+    assert f"Where the time went is in {tmp_path / 'report.html'}." in out
+    spans = json.loads((tmp_path / "profile.json").read_text())["processes"][0]["spans"]
     assert {"train data", "forward", "backward", "optimizer", "checkpoint"} < {
-        x.split("  ")[0] for x in out.splitlines()
+        x["name"] for x in spans
     }
 
 
