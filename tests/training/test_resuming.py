@@ -244,6 +244,10 @@ class Failing:
     def arm(self, run):
         self.armed = True
 
+    def end(self, run):
+        self.armed = False
+        raise ZeroDivisionError
+
     def operation(self, name):
         self.left -= self.armed
         if self.armed and (self.left == -1 or (self.dying and self.left < 0)):
@@ -254,7 +258,7 @@ class Failing:
         return lambda *arguments, **options: self.operation(name) or function(*arguments, **options)
 
 
-@pytest.mark.filterwarnings("ignore:Cannot remove")
+@pytest.mark.filterwarnings("ignore:Cannot remove", "ignore:No profile was written")
 @pytest.mark.parametrize("dying", [False, True], ids=["error", "kill"])
 def test_any_file_operation_of_a_save_may_fail(dying, unbroken, tmp_path):
     only_one = "checkpoint={keep_last: 1, keep_best: false}"
@@ -265,10 +269,7 @@ def test_any_file_operation_of_a_save_may_fail(dying, unbroken, tmp_path):
         shutil.copytree(tmp_path / "start", out := tmp_path / str(nth))
         with pytest.MonkeyPatch.context() as patch:
             failing = Failing(patch, nth, dying)
-            window = Call(
-                on_step_end=failing.arm,
-                after_save=lambda run: 1 / 0,
-            )
+            window = Call(on_step_end=failing.arm, after_save=failing.end)
             with pytest.raises(
                 (MemoryError if dying else ws.OutputError, ZeroDivisionError)
             ) as raised:
