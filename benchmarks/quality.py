@@ -144,12 +144,13 @@ def measure_methods(seed, out, options):
     with (folder / "log").open("w") as log:
         subprocess.run([options.peer, PEER, folder / "job"], stdout=log, stderr=log, check=True)
 
+    for name, entry in merges.items():  # their scales came from a search
+        if isinstance(entry, dict) and entry["merge_method"] in SEARCHES:
+            rows[name]["data"] = [*rows[name]["data"], "valid"]
     start, others = ws.load(base).state_dict(), {}
     for name, entry in shared.items():
         row = rows.setdefault(name, {"score": None, "data": []})
         ours, theirs = out / "merges" / name, folder / f"{name}.safetensors"
-        if name in SEARCHES and not options.text8:
-            row["data"] = [*row["data"], "valid"]
         if name not in WITH_DATA:
             ours = out / "timed"
             row["seconds"] = timed(entry, base, list(job["experts"].values()), ours)
