@@ -33,7 +33,8 @@ def with_parameters(part: dict[str, Any], values: Mapping[str, Any]) -> dict[str
 
 def with_method(entry: Entry, method: str, **parameters: Any) -> Entry:
     """The models' own parameters were the other method's, so they go too."""
-    models = [x | {"parameters": {}} if isinstance(x, dict) else x for x in entry["models"]]
+    none: dict[str, Any] = {"parameters": {}}
+    models = [x | none if isinstance(x, dict) else x for x in entry["models"]]
     return entry | {"merge_method": method, "parameters": parameters, "models": models}
 
 

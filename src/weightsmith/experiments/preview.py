@@ -27,11 +27,15 @@ def preview(fusers: Mapping[str, Fuser], trainees: Trainees) -> list[str]:
         needs, judge = needs_of(fuser, pace), fuser.judge
         total += needs.seconds
         splits = ["train"] * fuser.uses_inputs + ["valid"] * bool(judge and judge.sizes)
-        time = f"{'up to ' * needs.is_limit}{brief_seconds(needs.seconds)}" if needs.seconds else ""
+        time = f"{'up to ' * needs.is_limit}{_roughly(needs.seconds)}" if needs.seconds else ""
         method, memory = fuser.entry["merge_method"], format_size(needs.memory)
         rows.append((harmless(name), method, "+".join(splits) or "none", time, memory))
-    rows += [("all", "", "", brief_seconds(total), "")] * (len(fusers) > 1)
+    rows += [("all", "", "", _roughly(total), "")] * (len(fusers) > 1)
     note = (
         "These are rough, and leave out training, scoring, your own objective and what is cached."
     )
     return [*map(harmless, lines), "", *table(rows, indent="", right_from=3), "", note]
+
+
+def _roughly(seconds: float) -> str:
+    return "under 1 s" if seconds < 1 else brief_seconds(seconds)

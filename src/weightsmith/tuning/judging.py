@@ -163,6 +163,8 @@ class Judge:
     def _noted(
         self, candidate: Candidate, key: str, use: Callable[[], Checkpoint], samples: int | None
     ) -> float | None:
+        is_new = False
+
         def measure() -> dict[str, Any]:
             nonlocal is_new
             is_new = self._has_measured = True
@@ -171,7 +173,6 @@ class Judge:
             except InputError as error:
                 return {"failure": str(error)}
 
-        is_new = False
         try:
             kept = self._calibrator.keeper.value(key, measure)
         except _ObjectiveError as error:
