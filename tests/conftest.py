@@ -1,3 +1,5 @@
+import fcntl
+
 import pytest
 import torch
 import transformers
@@ -41,3 +43,20 @@ def llamas(tmp_path_factory):
 def real(tmp_path_factory):
     """The path of a tiny base of each kind. Tests must not change them."""
     return families.make_bases(tmp_path_factory.mktemp("real"))
+
+
+@pytest.fixture(scope="session")
+def made_once(tmp_path_factory, worker_id):
+    """`made_once(name, fill)` gives a folder that only one of pytest's processes fills."""
+    own = tmp_path_factory.getbasetemp()
+
+    def made(name, fill):
+        folder = (own if worker_id == "master" else own.parent) / name
+        with folder.with_suffix(".lock").open("a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not folder.exists():
+                folder.mkdir()
+                fill(folder)
+        return folder
+
+    return made

@@ -87,14 +87,14 @@ def loaded(folder):
     return model
 
 
-def command(*arguments, env=None, **options):
+def command(*arguments, env=None, timeout=120, **options):
     """Run the command line in a process of its own."""
     return subprocess.run(
         [sys.executable, "-m", "weightsmith", *map(str, arguments)],
         capture_output=True,
         text=True,
         env={**os.environ, **(env or {})},
-        timeout=120,
+        timeout=timeout,
         check=False,
         **options,
     )

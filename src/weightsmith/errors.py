@@ -33,6 +33,14 @@ class OutputError(WeightsmithError):
     """The result could not be written. The destination is as it was."""
 
 
+class OtherRankError(WeightsmithError):
+    """Another process of the same run failed first, and shows its own error."""
+
+    def __init__(self, message: str, is_of_input: bool = False) -> None:
+        super().__init__(message)
+        self.is_of_input = is_of_input
+
+
 class WeightsmithWarning(UserWarning):
     """The work goes on, but perhaps not as the user meant."""
 
@@ -89,6 +97,7 @@ _EXTRAS |= {
     "open_clip": "vision",
     "lm_eval": "lm-eval",
     "modelscope": "modelscope",
+    "ray": "ray",
 }
 
 

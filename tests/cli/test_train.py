@@ -7,6 +7,7 @@ import time
 from contextlib import suppress
 
 import pytest
+import torch
 
 import runs
 import tiny
@@ -126,3 +127,48 @@ def test_list_shows_entries_with_their_keys():
     ):
         assert part in text
     assert "weight_decay: float = 0.01" in tiny.command("list", "optimizer", "adamw").stdout
+
+
+RANKS_PLUGIN = """
+import os, signal, torch
+import weightsmith as ws
+
+@ws.register("datasets")
+def points():
+    return [(torch.randn(4), n % 3) for n in range(50)]
+
+@ws.register("hooks")
+class Pause(ws.Hook):
+    def on_step_end(self, run):
+        event, _, step = os.environ.get("EVENT", "@0").partition("@")
+        if (run.rank, run.step) == (1, int(step)):
+            os.kill(os.getpid(), getattr(signal, event))
+"""
+
+
+def on_two_ranks(folder, event, *arguments):
+    (prepared(folder) / "mine.py").write_text(RANKS_PLUGIN)
+    plain = "model.dropout=0", "loaders.train.num_workers=0", "stop.max_steps=12"
+    command = *ARGUMENTS, *plain, *(arguments or ["--nproc", "2"])
+    return tiny.command(*command, cwd=folder, env={"EVENT": event}, timeout=200)
+
+
+def test_a_signal_to_one_rank_stops_all_and_a_killed_rank_ends_the_job(tmp_path):
+    done = on_two_ranks(tmp_path, "SIGTERM@3")
+    assert (done.returncode, done.stderr.count("Stopped by SIGTERM")) == (143, 1), done.stderr
+    assert runs.checkpoints(tmp_path / "run") == ["step-00000003"]
+    done = on_two_ranks(tmp_path, "SIGKILL@9")
+    assert (done.returncode, "Traceback" in done.stderr) == (1, False), done.stderr
+    assert "error: Rank 1 was ended by SIGKILL" in done.stderr
+    assert runs.checkpoints(tmp_path / "run")[-1] == "step-00000007"
+    done = on_two_ranks(tmp_path, "@0")
+    assert (done.returncode, done.stdout.count("Stopped at step 12")) == (0, 1), done.stderr
+    assert on_two_ranks(tmp_path, "@0", "--out", "alone").returncode == 0
+    weights = (tiny.tensors_in(tmp_path / out / "model") for out in ("run", "alone"))
+    torch.testing.assert_close(*weights, rtol=0, atol=1e-6)
+
+
+def test_a_crashed_rank_ends_the_job_and_its_error_alone_is_shown(tmp_path):
+    done = on_two_ranks(tmp_path, "mistake@2")
+    assert (done.returncode, done.stderr.count("Traceback")) == (1, 1), done.stderr
+    assert "has no attribute 'mistake'" in done.stderr

@@ -169,5 +169,7 @@ def test_allocation_policies_against_every_split(costs, stages):
     )
     assert (len(even), sum(even), len(balanced), sum(balanced)) == (stages, len(costs)) * 2
     assert max(even) - min(even) <= 1 <= min(balanced)
+    timed = ws.build("allocation_policies", "by_time")
+    assert timed([nn.Identity()] * len(costs), stages, [x / 1000 for x in costs]) == balanced
     cuts = itertools.combinations(range(1, len(costs)), stages - 1)
     assert largest(itertools.accumulate(balanced)) == min(largest([*c, len(costs)]) for c in cuts)

@@ -27,9 +27,10 @@ from weightsmith.cli import (
     train,
 )
 from weightsmith.cli import list as list_names
+from weightsmith.cli.launching import is_first_rank
 from weightsmith.cli.options import load_plugins, set_for_a_quick_start
 from weightsmith.cli.terminal import say, show_warning
-from weightsmith.errors import InputError, WeightsmithError, WeightsmithWarning
+from weightsmith.errors import InputError, OtherRankError, WeightsmithError, WeightsmithWarning
 
 _COMMANDS = (run, demo, merge, train, evaluate, profile, report, inspect, extract_lora, list_names)
 
@@ -80,6 +81,7 @@ def main(arguments: Sequence[str]) -> int:
     if rest and (not hasattr(options, "overrides") or any(x.startswith("-") for x in rest)):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     options.overrides = [*getattr(options, "overrides", []), *rest]
+    options.arguments = arguments
     with warnings.catch_warnings():
         warnings.simplefilter("always", WeightsmithWarning)
         warnings.showwarning = show_warning(quiet=getattr(options, "quiet", False))
@@ -92,6 +94,8 @@ def main(arguments: Sequence[str]) -> int:
             for problem in error.problems:
                 say("error", problem)
             return 2
+        except OtherRankError as error:
+            return 2 if error.is_of_input else 1
         except WeightsmithError as error:
             say("error", str(error))
             return 1
@@ -107,7 +111,8 @@ def start() -> NoReturn:
     try:
         status = main(sys.argv[1:])
     except _Signalled as stop:
-        say("error", f"Stopped by {signal.Signals(stop.number).name}.")
+        if is_first_rank():
+            say("error", f"Stopped by {signal.Signals(stop.number).name}.")
         status = 128 + stop.number
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from weightsmith.cli.launching import is_first_rank, is_launcher
 from weightsmith.cli.terminal import tell
 from weightsmith.errors import InputError
 
@@ -61,7 +62,8 @@ def window(options: argparse.Namespace) -> Window:
 @contextmanager
 def switched_on(options: argparse.Namespace) -> Iterator[None]:
     """It writes even if the command fails, unless that is for its input."""
-    if not options.profile or hasattr(options, "profiles_itself"):
+    is_aside = is_launcher(getattr(options, "nproc", 1)) or not is_first_rank()
+    if not options.profile or is_aside or hasattr(options, "profiles_itself"):
         yield
         return
     from weightsmith.profilers.extras import Extras

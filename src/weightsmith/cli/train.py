@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import argparse
+import sys
 from pathlib import Path
 
 from weightsmith.cli import options as shared
+from weightsmith.cli.launching import is_launcher, launch
 from weightsmith.cli.terminal import show
-from weightsmith.errors import InputError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,15 +25,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the run's folder; a run there resumes",
     )
     parser.add_argument(
-        "--nproc", type=int, default=1, metavar="N", help="processes; only 1 so far"
+        "--nproc",
+        type=int,
+        default=1,
+        metavar="N",
+        help="processes on this machine; the key `parallel` says how they share the work",
     )
     parser.add_argument("--quiet", "-q", action="store_true", help="show only warnings and errors")
     shared.add_plugins(parser)
 
 
 def run(options: argparse.Namespace) -> None:
-    if options.nproc != 1:
-        raise InputError("This version trains in one process. Leave --nproc out.")
+    if is_launcher(options.nproc):
+        sys.exit(launch(options.arguments, options.nproc))
     from weightsmith.profilers.profiler import Profiler
 
     with Profiler() as profiler:
@@ -42,5 +47,5 @@ def run(options: argparse.Namespace) -> None:
 
         folder, overrides = options.out.expanduser(), options.overrides
         finished = run_training(options.config, overrides, {}, folder, options.quiet, profiler)
-    if not options.quiet:
+    if not options.quiet and not finished.rank:
         show(summary(finished))

@@ -48,7 +48,7 @@ SAMPLERS = Registry[Any](
     "samplers",
     "sampler",
     __name__,
-    {"balanced": "order:balanced"},
+    {"balanced": "order:balanced", "rank_share": "order:rank_share"},
     libraries={"torch": "order:from_torch"},
     given=("dataset", "data_source"),
 )

@@ -144,6 +144,13 @@ def _sizes(value: Any) -> Iterator[tuple[int, bool]]:
             yield from _sizes(part)
 
 
+def largest_in(batch: Any) -> int:
+    """The elements of its largest tensor."""
+    if isinstance(batch, torch.Tensor):
+        return int(batch.numel())
+    return max(map(largest_in, (_fields(batch) or {}).values()), default=0)
+
+
 def bytes_in(batch: Any) -> int:
     if isinstance(batch, torch.Tensor | np.ndarray):
         return int(batch.nbytes)

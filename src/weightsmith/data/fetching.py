@@ -24,6 +24,11 @@ class Job(NamedTuple):
     indices: Sequence[int]
     is_last: bool  # of its epoch
     samples: Sequence[Any] | None = None  # of a stream, which is read in the main process
+    pass_size: int | None = None  # in place of the loader's
+    # Where there are several ranks:
+    slots: Sequence[int] | None = None  # the places of these samples in the whole batch
+    whole_size: int = 0
+    mark: int = 0  # the same on ranks that see the same data
 
 
 class Fetched(NamedTuple):
@@ -69,8 +74,10 @@ class Fetcher:
         return Fetched(batches, samples, job.is_last, bad, None, cost)
 
     def _batches(self, job: Job) -> tuple[list[Any], int, list[tuple[str, str]]]:
-        seed_host(job.key)
-        self.generators.seed(job.key)
+        slots = job.slots or range(len(job.indices))
+        key = derive(job.key, slots[0]) if slots and slots[0] else job.key
+        seed_host(key)
+        self.generators.seed(key)
         samples: list[Any] = []
         bad: dict[str, str] = {}
         read = self.dataset.__getitem__ if job.samples is None else _by_position(job)
@@ -81,7 +88,7 @@ class Fetcher:
             collate = timer.timed(COLLATION, collate)
         seeds_each, clock = self.seeds_each_sample, time.perf_counter
         ticks = [clock()]
-        for slot, index in enumerate(job.indices):
+        for slot, index in zip(slots, job.indices, strict=True):
             if seeds_each:
                 seed(first + slot)
             try:
@@ -90,7 +97,7 @@ class Fetcher:
                 samples += self._recovered(read, index, first + slot, error, bad)
             ticks.append(clock())
         timer.samples = job.indices, ticks
-        size = self.pass_size or len(job.indices)
+        size = job.pass_size or self.pass_size or len(job.indices) or 1
         batches = [collate(samples[n : n + size]) for n in range(0, len(samples), size)]
         return batches, len(samples), list(bad.items())
 

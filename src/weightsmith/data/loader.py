@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import itertools
+import zlib
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, Protocol
@@ -11,6 +13,7 @@ from typing import Any, Protocol
 import torch
 
 from weightsmith.data.fetching import Fetched, Fetcher, Job
+from weightsmith.data.hashing import hash_of
 from weightsmith.data.order import Order
 from weightsmith.data.randomness import HeldGenerators, Stream, derive, seed_host
 from weightsmith.data.settings import AUTO, LoaderSettings
@@ -26,6 +29,8 @@ from weightsmith.profiling.passes import Pass
 
 MOST_DEFAULT_WORKERS = 8
 
+Share = Callable[[Sequence[int]], Sequence[int]]  # from a batch's indices to places among them
+
 
 class Batches(Protocol):
     """What the loop needs of a loader."""
@@ -36,6 +41,9 @@ class Batches(Protocol):
     def epoch(
         self, number: int, start: int = 0, timing: Pass | None = None
     ) -> Iterator[Fetched]: ...
+
+    def halved(self) -> tuple[int, Sequence[Any]] | None:
+        """The latest step in micro-batches of half the size, and that size, which then stays."""
 
     def close(self) -> None: ...
 
@@ -88,29 +96,74 @@ class Loader:
             generators=HeldGenerators(indexed, owner, settings.collate and collate),
         )
         self._pin = device.type == "cuda" and settings.pin_memory is not False
-        gains = self._order and not is_in_memory(dataset)
-        default = min(usable_cores() - 1, MOST_DEFAULT_WORKERS) if gains else 0
         self._workers: Workers | None = None
-        self._use(settings.num_workers if isinstance(settings.num_workers, int) else default)
+        self._use(self._first_workers(usable_cores()))
+        self._pass_size: int | None = None  # in place of the settings'
+        self._has_joined = False
+        self._share: Share | None = None
+        self.latest = Job(0, (), False)  # of the step that was given last
         # It chooses from batches made here, and once more when it has seen what workers cost.
         self._choices_left = 2 if settings.num_workers == AUTO else 0
 
     def epoch(self, number: int, start: int = 0, timing: Pass | None = None) -> Iterator[Fetched]:
         """The steps of an epoch, from the one at `start`."""
-        if self._order:
-            jobs = self._indexed(self._order.batches(number), number, start)
-        else:
-            jobs = self._streamed(number, start)
+        issued: deque[Job] = deque()
+        jobs = self._jobs(number, start, issued.append)
         for fetched in self._timed(jobs, timing) if timing else self._fetched(jobs, lambda: None):
             if fetched.problem:
                 raise InputError(fetched.problem)
             if timing and fetched.cost:
                 timing.add_cost(fetched.cost)
-            yield fetched
+            self.latest = issued.popleft()
+            # A worker may have made it before the size was halved.
+            yield fetched if self.latest.pass_size == self._pass_size else self._latest_again()
+
+    def first_batch(self) -> Any:
+        for job in self._jobs(0, 0, lambda _: None):
+            for batch in self._fetch_here(job).batches:
+                return batch
+        raise self._no_batches()
+
+    def join(self, share: Share | None, neighbours: int) -> None:
+        """Work beside other ranks, of which so many are on this machine."""
+        self._has_joined, self._share = True, share
+        self._use(self._first_workers(usable_cores() // neighbours))
+
+    def default_passes(self, count: int) -> None:
+        self._pass_size = self._settings.pass_size or -(-self._settings.step_size // count)
+
+    def halved(self) -> tuple[int, Sequence[Any]] | None:
+        sizes = self._pass_size, self._settings.pass_size, len(self.latest.indices)
+        if (size := min(filter(None, sizes), default=0)) < 2:
+            return None
+        self._pass_size = -(-size // 2)
+        return self._pass_size, self._latest_again().batches
 
     def close(self) -> None:
         if self._workers:
             self._workers.close()
+
+    def _latest_again(self) -> Fetched:
+        return self._fetch_here(self.latest._replace(pass_size=self._pass_size))
+
+    def _first_workers(self, cores: int) -> int:
+        if isinstance(self._settings.num_workers, int):
+            return self._settings.num_workers
+        gains = self._order and not is_in_memory(self._dataset)
+        return min(max(cores - 1, 0), MOST_DEFAULT_WORKERS) if gains else 0
+
+    def _jobs(self, epoch: int, start: int, note: Callable[[Job], None]) -> Iterator[Job]:
+        if self._order:
+            jobs = self._indexed(self._order.batches(epoch), epoch, start)
+        else:
+            jobs = self._streamed(epoch, start)
+        for number, job in enumerate(jobs):
+            if self._has_joined:
+                job = _own_part(job, self._share, is_first=not number)
+            if self._pass_size:
+                job = job._replace(pass_size=self._pass_size)
+            note(job)
+            yield job
 
     def _use(self, count: int) -> None:
         self.close()
@@ -218,3 +271,17 @@ class Loader:
             f"The {self._phase} data gives no batch. "
             f"{advice or 'It is empty, or can be read only once.'}"
         )
+
+
+def _own_part(job: Job, share: Share | None, is_first: bool) -> Job:
+    """A stream is told from another by its first sample."""
+    if job.samples is None:
+        mark = zlib.crc32(repr(job.indices).encode())
+    else:
+        mark = zlib.crc32(hash_of(job.samples[0])) if is_first else 0
+    job = job._replace(mark=mark, whole_size=len(job.indices))
+    if share is None:
+        return job
+    slots = share(job.indices)
+    samples = job.samples and [job.samples[n] for n in slots]
+    return job._replace(indices=[job.indices[n] for n in slots], samples=samples, slots=slots)

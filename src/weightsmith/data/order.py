@@ -16,6 +16,7 @@ from weightsmith.data.randomness import HeldGenerators, Stream, derive, seed_hos
 from weightsmith.data.settings import LoaderSettings
 from weightsmith.data.splits import Phase, column
 from weightsmith.errors import InputError, warn
+from weightsmith.profiling.machine import rank_and_size
 
 _BATCHES_SORTED_TOGETHER = 50
 _MOST_DRAWS_PER_SAMPLE = 1000
@@ -34,6 +35,12 @@ def balanced(dataset: Any, key: str = "label") -> Any:
         raise InputError(f"Cannot read the column {key!r} of every sample. Name another as `key`.")
     counts = Counter(labels)
     return torch.utils.data.WeightedRandomSampler([1 / counts[x] for x in labels], len(labels))
+
+
+def rank_share(dataset: Any) -> range:
+    """Deal the samples to the ranks in turn. As `parallel.sampler`, it gets each batch."""
+    rank, count = rank_and_size()
+    return range(rank, len(dataset), count)
 
 
 class Order:

@@ -39,13 +39,13 @@ class Observer:
         self._task, self._metrics = task, metrics
         wanted = {name for metric in metrics for name in metric.reads}
         self._observing = Observing(model, wanted, labels)
-        self._parts: dict[str, list[Array]] = defaultdict(list)
+        self.parts: dict[str, list[Array]] = defaultdict(list)
 
     def add(self, output: Any, batch: Any) -> None:
         if self._metrics:
             observed = self._task._observe(output, batch, self._observing)
             for name in self._observing.wanted:
-                self._parts[name].append(_array(observed[name]))
+                self.parts[name].append(_array(observed[name]))
 
     def add_own(self, output: Any, batch: Any) -> None:
         """The task's `loss` and `metrics`, each as a mean or for each sample or token."""
@@ -58,14 +58,19 @@ class Observer:
         for name, value in (own | dict(task.metrics(output, batch))).items():
             values = _array(value).astype(float)
             if values.ndim and len(values) == size:
-                self._parts[_BY_SAMPLE + name].append(_sums(values))
+                self.parts[_BY_SAMPLE + name].append(_sums(values))
             else:
                 weight = values.size if values.ndim else task.weight(batch)
-                self._parts[_WHOLE + name].append(np.array([[values.mean() * weight, weight]]))
+                self.parts[_WHOLE + name].append(np.array([[values.mean() * weight, weight]]))
+
+    def include(self, other: Mapping[str, list[Array]]) -> None:
+        """The `parts` of another."""
+        for name, parts in other.items():
+            self.parts[name] += parts
 
     def observations(self, order: Array | None = None) -> Observations:
         """`order` says which sample each row was, where they came sorted."""
-        whole = {name: np.concatenate(parts) for name, parts in self._parts.items()}
+        whole = {name: np.concatenate(parts) for name, parts in self.parts.items()}
         places = slice(None) if order is None else np.argsort(order)
         return {name: x if name.startswith(_WHOLE) else x[places] for name, x in whole.items()}
 

@@ -23,13 +23,13 @@ from weightsmith.evaluation.manifest import (
     read_manifest,
     without_loaders,
 )
-from weightsmith.models.devices import find_device
 from weightsmith.models.family import Inputs
 from weightsmith.models.heads import FittedHead
 from weightsmith.models.pool import ModelPool
 from weightsmith.tasks.dense import as_image, scaled_to
 from weightsmith.tasks.generation import written
 from weightsmith.weights.formats.side_files import content
+from weightsmith.weights.live import find_device
 from weightsmith.weights.loading import load
 
 _DENSE = "segmentation", "depth", "surface_normals"

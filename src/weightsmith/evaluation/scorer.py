@@ -18,7 +18,7 @@ from weightsmith.evaluation.manifest import stored_labels
 from weightsmith.evaluation.observing import Observer, Scorecard, observations_of
 from weightsmith.evaluation.settings import Scoring
 from weightsmith.evaluation.task_setups import TaskSetup
-from weightsmith.models.devices import autocaster, find_device, seeder
+from weightsmith.models.devices import autocaster, seeder
 from weightsmith.models.family import Family
 from weightsmith.models.heads import FittedHead, Head, Headed, HeadMode
 from weightsmith.profiling.recorder import step_ended
@@ -26,6 +26,7 @@ from weightsmith.profiling.spans import span
 from weightsmith.tasks.metrics import Observations
 from weightsmith.tasks.task import Task
 from weightsmith.weights.checkpoint import Checkpoint
+from weightsmith.weights.live import find_device
 
 
 class Scorer:

@@ -15,9 +15,9 @@ from weightsmith.errors import InputError, Problems
 from weightsmith.evaluation.bench import Bench
 from weightsmith.evaluation.task_setups import TaskSetup, TaskSetups
 from weightsmith.experiments.settings import ExperimentConfig, TaskEntry
-from weightsmith.models.devices import find_device
 from weightsmith.models.pool import ModelPool
 from weightsmith.reports.results import BASE
+from weightsmith.weights.live import find_device
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Choosing a device, and computing on it in a lower precision."""
+"""Seeding a device, and computing on it in a lower precision."""
 
 from __future__ import annotations
 
@@ -19,20 +19,6 @@ class Precision(Choice):
     FP32 = auto()
     BF16 = auto()
     FP16 = auto()
-
-
-def find_device(name: str) -> torch.device:
-    counts = {
-        "cuda": torch.cuda.device_count(),
-        "mps": int(torch.backends.mps.is_available()),
-        "cpu": 1,
-    }
-    present = [kind for kind, count in counts.items() if count]
-    kind, _, index = name.strip().lower().partition(":")
-    kind = present[0] if kind == "auto" else kind
-    if not (index or "0").isdecimal() or int(index or 0) >= counts.get(kind, 0):
-        raise InputError(f"There is no device {name!r} here. Use auto, or {' or '.join(present)}.")
-    return torch.device(kind, int(index or 0)) if kind == "cuda" else torch.device(kind)
 
 
 def seeder(device: torch.device) -> Callable[[int], None]:

@@ -147,7 +147,7 @@ class Family:
 
     def checkpoint_activations(self) -> None:
         """Compute each block's activations again in the backward pass, instead of keeping them."""
-        for block in _blocks(self.module):
+        for block in blocks_of(self.module):
             block.forward = functools.partial(_recomputed, block, block.forward)
 
     def save(self, folder: Path) -> None:
@@ -186,11 +186,11 @@ class Family:
         return self.module.settings if isinstance(self.module, Headed) else {}
 
 
-def _blocks(module: nn.Module) -> list[nn.Module]:
+def blocks_of(module: nn.Module) -> list[nn.Module]:
     """The members of the outermost lists of layers."""
     if isinstance(module, nn.ModuleList | nn.Sequential):
         return [block for block in module if any(True for _ in block.parameters())]
-    return [block for child in module.children() for block in _blocks(child)]
+    return [block for child in module.children() for block in blocks_of(child)]
 
 
 def _recomputed(block: nn.Module, forward: Any, *arguments: Any, **options: Any) -> Any:

@@ -103,7 +103,8 @@ class Pretrained(Family):
 
     def checkpoint_activations(self) -> None:
         if self.backbone.supports_gradient_checkpointing:
-            self.backbone.gradient_checkpointing_enable({"use_reentrant": False})
+            newer = getattr(self.backbone, "activation_checkpointing_enable", None)
+            (newer or self.backbone.gradient_checkpointing_enable)({"use_reentrant": False})
         else:
             super().checkpoint_activations()
 

@@ -17,7 +17,7 @@ OPTIMIZER_WRAPPERS = Registry[Any](
     "optimizer_wrappers",
     "optimizer wrapper",
     __name__,
-    {"lookahead": "wrappers:Lookahead"},
+    {"lookahead": "wrappers:Lookahead", "zero": "parallel.zero:Zero"},
     given=("optimizer", "model"),
 )
 SCHEDULERS = Registry[Any](
@@ -37,6 +37,7 @@ GRADIENT_HANDLERS = Registry[Any](
     "gradient handler",
     __name__,
     {
+        "all_reduce": "parallel.reducing:all_reduce",
         "clip_norm": "gradients:clip_norm",
         "clip_value": "gradients:clip_value",
         "skip_nonfinite": "gradients:SkipNonFinite",
@@ -48,6 +49,7 @@ ALLOCATION_POLICIES = Registry[Any](
     "allocation_policies",
     "pipeline allocation policy",
     __name__,
-    {name: f"allocation:{name}" for name in ("uniform", "by_parameters")},
+    {name: f"allocation:{name}" for name in ("uniform", "by_parameters", "by_time")},
+    given=("seconds",),
     applied=2,
 )

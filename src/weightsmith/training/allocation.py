@@ -19,8 +19,16 @@ def uniform(layers: Sequence[torch.nn.Module], stages: int) -> list[int]:
 def by_parameters(layers: Sequence[torch.nn.Module], stages: int) -> list[int]:
     """As few parameters as can be on the largest stage."""
     _check(layers, stages)
-    costs = [sum(x.numel() for x in layer.parameters()) for layer in layers]
+    return _balanced([sum(x.numel() for x in layer.parameters()) for layer in layers], stages)
 
+
+def by_time(layers: Sequence[torch.nn.Module], stages: int, seconds: Sequence[float]) -> list[int]:
+    """As little time as can be on the slowest stage, by forward passes of the first micro-batch."""
+    _check(layers, stages)
+    return _balanced([round(each * 1e9) for each in seconds], stages)
+
+
+def _balanced(costs: Sequence[int], stages: int) -> list[int]:
     def filled(limit: int) -> list[int]:
         counts, load = [0], 0
         for number, cost in enumerate(costs):

@@ -6,14 +6,14 @@ import hashlib
 import itertools
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
-from weightsmith.config.components import check_block, described
+from weightsmith.config.components import Component, check_block, described
 from weightsmith.config.composing import Source, compose
 from weightsmith.config.spec import validate
 from weightsmith.data.loader import Batches
@@ -21,7 +21,7 @@ from weightsmith.data.randomness import Stream, derive
 from weightsmith.data.splits import Phase, is_in_memory
 from weightsmith.errors import InputError, warn
 from weightsmith.evaluation.fitting import prepare_head
-from weightsmith.models.devices import find_device, seeder
+from weightsmith.models.devices import seeder
 from weightsmith.models.family import Family
 from weightsmith.models.heads import HeadMode
 from weightsmith.models.keys import build_family
@@ -30,9 +30,9 @@ from weightsmith.profiling.spans import span
 from weightsmith.tasks.metrics import is_higher_better
 from weightsmith.tasks.task import Task
 from weightsmith.training import OPTIMIZERS, bad_samples
-from weightsmith.training.checkpoints.changes import check_changes
+from weightsmith.training.checkpoints.changes import check_alike, check_changes
 from weightsmith.training.checkpoints.keeper import Keeper, machine
-from weightsmith.training.checkpoints.store import Store
+from weightsmith.training.checkpoints.store import Store, Stored
 from weightsmith.training.checks import check_run
 from weightsmith.training.folder import (
     CHECKPOINTS,
@@ -44,8 +44,12 @@ from weightsmith.training.folder import (
     refuse_to_replace,
 )
 from weightsmith.training.loop import Loop
+from weightsmith.training.memory import Halving
 from weightsmith.training.metrics import MetricsFile, tensorboard_writer
 from weightsmith.training.optimizers import Updater, build_optimizers
+from weightsmith.training.parallel.joining import device_for, joined
+from weightsmith.training.parallel.ranks import Ranks
+from weightsmith.training.parallel.spreading import mode_for, spread
 from weightsmith.training.progress import Progress, summary
 from weightsmith.training.run import Run
 from weightsmith.training.scheduling import Schedule
@@ -68,10 +72,10 @@ def train(
 
     `config` is a YAML file or a mapping. `keys` are laid over it, and may be live objects: a model,
     a task, hooks. Then come `overrides`, such as `"optimizer.lr=1e-4"`. On SIGTERM or Ctrl-C it
-    saves, and then lets the signal take its course.
+    saves, and then lets the signal take its course. Under torchrun, every rank calls it.
     """
     run = run_training(config, overrides, keys, Path(out).expanduser(), quiet)
-    if not quiet and run.stop_reason:
+    if not quiet and run.stop_reason and not run.rank:
         print("\n".join(summary(run)))
     return run
 
@@ -86,24 +90,25 @@ def run_training(
 ) -> Run:
     profiler, interruption = profiler or Profiler(), Interruption()
     profiler._recorder.sees_merges = False
-    with ExitStack() as outer, profiler, ExitStack() as resources:
+    with joined() as ranks, ExitStack() as outer, profiler, ExitStack() as resources:
+        quiet, interruption.waits_for_ranks = quiet or ranks.rank > 0, ranks.count > 1
         with span("set-up"):
             if isinstance(source, TrainConfig):
                 config, where = source, "device"
             else:
                 document = compose({} if source is None else source, keys, overrides=overrides)
                 config, where = validate(TrainConfig, document), document.where("device")
-            _check_early(config, where)
-            check_folder(folder)
-            family, loop, stored = _assemble(
-                config, folder, profiler, interruption, resources, quiet
-            )
+            _check_early(config, where, ranks)
+            ranks.first(lambda: check_folder(folder))
+            parts = _parts(config, folder, profiler, resources, ranks)
+            loop, stored = _assemble(config, parts, interruption, resources, quiet)
         outer.enter_context(interruption.deferring())
         run = loop.run
+        resources.enter_context(ranks.ending_together())
         resources.enter_context(profile_written(run))
         try:
             with span("set-up"):
-                for line in run.task._description():
+                for line in *run.task._description(), *run._mode.description():
                     loop.progress.say(line)
                 loop.progress.start()
             run._emit("on_train_start")
@@ -114,10 +119,7 @@ def run_training(
                 has_ended = loop.train()
             if has_ended:
                 run._emit("on_train_end")
-                if not loop.keeper.is_finished():
-                    with span("export"):
-                        export(family, folder)
-                        loop.keeper.mark_finished()
+                ranks.first(lambda: _export(parts.family, loop))
             else:
                 run.stop_reason = None
                 loop.progress.say(f"Saved step {run.step:,}. The same command goes on from there.")
@@ -127,6 +129,13 @@ def run_training(
             raise
         bad_samples.report(run)
     return run
+
+
+def _export(family: Family, loop: Loop) -> None:
+    if not loop.keeper.is_finished():
+        with span("export"):
+            export(family, loop.run.folder)
+            loop.keeper.mark_finished()
 
 
 def _tell_hooks(run: Run) -> None:
@@ -140,10 +149,10 @@ def _tell_hooks(run: Run) -> None:
 
 def check_training(config: TrainConfig) -> None:
     """Build every part of a run, and read any data that is in memory, but train nothing."""
-    _check_early(config, "device")
+    _check_early(config, "device", Ranks())
     with ExitStack() as resources:
         plain = config.model_copy(update={"head": HeadMode.TRAINED})
-        parts = _parts(plain, Path(), Profiler(), resources)
+        parts = _parts(plain, Path(), Profiler(), resources, Ranks())
         for hook in parts.run._hooks:
             if isinstance(hook, EarlyStopping):
                 hook.on_train_start(parts.run)
@@ -155,11 +164,9 @@ def check_training(config: TrainConfig) -> None:
                 pass
 
 
-def _check_early(config: TrainConfig, where: str) -> None:
-    if os.environ.get("WORLD_SIZE", "1") != "1":
-        raise InputError("This version trains in one process. Start it without torchrun.")
+def _check_early(config: TrainConfig, where: str, ranks: Ranks) -> None:
     try:
-        find_device(config.device)
+        device_for(config.device, ranks)
     except InputError as error:
         raise InputError(f"{where}: {error}") from error
     if config.log.tensorboard:
@@ -175,8 +182,10 @@ class _Parts(NamedTuple):
     handlers: list[Any]
 
 
-def _parts(config: TrainConfig, folder: Path, profiler: Profiler, resources: ExitStack) -> _Parts:
-    device = find_device(config.device)
+def _parts(
+    config: TrainConfig, folder: Path, profiler: Profiler, resources: ExitStack, ranks: Ranks
+) -> _Parts:
+    device = device_for(config.device, ranks)
     task, family = _task_and_family(config, device)
     scores_itself = type(task).evaluate is not Task.evaluate and task.data is None
     loaders: dict[Phase, Batches] = {}
@@ -193,11 +202,14 @@ def _parts(config: TrainConfig, folder: Path, profiler: Profiler, resources: Exi
     )
     monitor = _monitor(config, task)
     lengths = limits.total_steps, loaders[Phase.TRAIN].steps
-    updaters = _updaters(config, family.module, *lengths, higher_is_better=monitor[1])
-    optimizers = {updater.name or "main": updater.optimizer for updater in updaters}
-    run = task.run = Run(
-        folder, family.module, task, optimizers, device, [task, *handlers, *hooks], profiler
-    )
+    mode = mode_for(config, family.module, ranks)
+    run = task.run = Run(folder, mode, task, device, [task, *handlers, *hooks], profiler)
+    components = config.optimizers or {"": config.optimizer or check_block(OPTIMIZERS, "adamw")}
+    if mode.splits_model:
+        build_optimizers(components, family.module)  # freezes what is to be, before that is fixed
+    spread(run, config, loaders)
+    updaters = _updaters(config, components, run, *lengths, higher_is_better=monitor[1])
+    run.optimizers = {updater.name or "main": updater.optimizer for updater in updaters}
     run._monitor = monitor
     profiler._recorder.cadences = cadences(config)
     check_run(run, config, updaters, hooks)
@@ -206,39 +218,45 @@ def _parts(config: TrainConfig, folder: Path, profiler: Profiler, resources: Exi
 
 def _assemble(
     config: TrainConfig,
-    folder: Path,
-    profiler: Profiler,
+    parts: _Parts,
     interruption: Interruption,
     resources: ExitStack,
     quiet: bool,
-) -> tuple[Family, Loop, Any]:
-    """Build every part, and only then touch the folder."""
-    run, family, loaders, limits, updaters, handlers = _parts(config, folder, profiler, resources)
-    task, device = run.task, run.device
-    model = torch.compile(family.module) if config.compile else family.module
-    stepper = Stepper(run, model, updaters, handlers, config.precision)
+) -> tuple[Loop, Stored | None]:
+    """Build the last parts, and only then touch the folder."""
+    run, family, loaders, limits, updaters, handlers = parts
+    folder, ranks, halving = run.folder, run._mode.ranks, Halving(run, loaders)
+    stepper = Stepper(run, config, updaters, handlers, halving)
     header = {
         "config": described(config),
-        "facts": _facts(config, task, family, loaders[Phase.TRAIN], updaters),
-        "machine": machine(device),
+        "facts": _facts(config, run.task, family, loaders[Phase.TRAIN], updaters),
+        "machine": machine(run.device, ranks.count),
     }
     store = Store(folder / CHECKPOINTS)
     shared = set(family.module.parameters()) - set(family.head_parameters())
     reloaded = set() if family.adapter is None else shared
     keeper = Keeper(run, stepper, store, config.checkpoint, header, reloaded)
+    check_alike(ranks.each(keeper.header))
 
-    resources.enter_context(locked(folder, folder / CHECKPOINTS))
-    if stored := store.latest():
-        check_changes(folder, stored.header, keeper.header)
+    def open_folder() -> Stored | None:
+        resources.enter_context(locked(folder, folder / CHECKPOINTS))
+        if stored := store.latest():
+            check_changes(folder, stored.header, keeper.header)
+        else:
+            refuse_to_replace(folder, [MODEL])
+        return stored
+
+    if stored := ranks.first(open_folder):
         keeper.restore(stored)
-    else:
-        refuse_to_replace(folder, [MODEL])
-    kept = stored.header["metrics_bytes"] if stored else 0
-    metrics = MetricsFile(folder / METRICS, kept, run.step, config.log.tensorboard)
-    resources.enter_context(closing(metrics))
+    metrics, kept = None, stored.header["metrics_bytes"] if stored else 0
+    if not run.rank:
+        metrics = MetricsFile(folder / METRICS, kept, run.step, config.log.tensorboard)
+        resources.enter_context(closing(metrics))
     progress = resources.enter_context(closing(Progress(run, limits, quiet)))
-    loop = Loop(run, config, loaders, stepper, limits, keeper, metrics, progress, interruption)
-    return family, loop, stored
+    loop = Loop(
+        run, config, loaders, stepper, limits, keeper, metrics, progress, interruption, halving
+    )
+    return loop, stored
 
 
 def _task_and_family(config: TrainConfig, device: torch.device) -> tuple[Task, Family]:
@@ -264,13 +282,13 @@ def _task_and_family(config: TrainConfig, device: torch.device) -> tuple[Task, F
 
 def _updaters(
     config: TrainConfig,
-    model: torch.nn.Module,
+    components: Mapping[str, Component],
+    run: Run,
     total_steps: int | None,
     steps_per_epoch: int | None,
     higher_is_better: bool,
 ) -> list[Updater]:
-    components = config.optimizers or {"": config.optimizer or check_block(OPTIMIZERS, "adamw")}
-    updaters = build_optimizers(components, model)
+    updaters = build_optimizers(components, run.model, run._mode.wrapper)
     for updater, component in zip(updaters, components.values(), strict=True):
         if scheduler := getattr(component.settings, "scheduler", None) or config.scheduler:
             with scheduler.blamed():

@@ -10,6 +10,7 @@ from pydantic import PositiveFloat, PositiveInt
 
 from weightsmith.errors import NonFiniteError, counted, warn
 from weightsmith.tasks.hook import Hook
+from weightsmith.training.parallel.ranks import local_part
 from weightsmith.training.run import Run
 
 Parameters = Sequence[torch.nn.Parameter]
@@ -19,12 +20,25 @@ def clip_norm(
     parameters: Parameters, run: Run, max_norm: PositiveFloat = 1, order: PositiveFloat = 2
 ) -> None:
     """Scale the whole gradient down to a norm, and log the norm that it had."""
-    run.log(gradient_norm=torch.nn.utils.clip_grad_norm_(parameters, max_norm, order))
+    if not (mode := run._mode).splits_model:
+        run.log(gradient_norm=torch.nn.utils.clip_grad_norm_(parameters, max_norm, order))
+        return
+    parts = {x: local_part(x.grad) for x in parameters if x.grad is not None}
+    counted_here = [
+        x for p, x in parts.items() if x.numel() and (mode.holds_alone(p) or not run.rank)
+    ]
+    (norms,) = mode.ranks.columns(float(torch.nn.utils.get_total_norm(counted_here, order)))
+    norm = torch.linalg.vector_norm(torch.tensor(norms), order)
+    for part in parts.values():
+        part.mul_(float((max_norm / (norm + 1e-6)).clamp(max=1)))
+    run.log(gradient_norm=norm)
 
 
 def clip_value(parameters: Parameters, run: Run, max_value: PositiveFloat = 1) -> None:
     """Clamp each element of the gradient."""
-    torch.nn.utils.clip_grad_value_(parameters, max_value)
+    for parameter in parameters:
+        if parameter.grad is not None:
+            local_part(parameter.grad).clamp_(-max_value, max_value)
 
 
 class SkipNonFinite(Hook):
@@ -46,9 +60,10 @@ class SkipNonFinite(Hook):
 
     def after_backward(self, run: Run) -> None:
         """Now, since clipping by value would hide an infinity."""
-        gradients = [x.grad for x in run.model.parameters() if x.grad is not None]
+        gradients = [local_part(x.grad) for x in run.model.parameters() if x.grad is not None]
         self._checks += [(x.coalesce().values() if x.is_sparse else x) for x in gradients]
-        self._is_finite = bool(torch.stack([x.isfinite().all() for x in self._checks]).all())
+        checks = [x.isfinite().all() for x in self._checks]
+        self._is_finite = not run._mode.ranks.total(bool(checks and not torch.stack(checks).all()))
         self._checks = []
 
     def __call__(self, parameters: Parameters, run: Run) -> bool:

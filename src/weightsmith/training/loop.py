@@ -3,27 +3,29 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Generator, Mapping
-from contextlib import closing
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from time import perf_counter
+from typing import Any
 
 import numpy as np
 import torch
 
 from weightsmith.data.fetching import Fetched
 from weightsmith.data.loader import Batches
-from weightsmith.data.randomness import HeldGenerators, Stream, derive
+from weightsmith.data.randomness import Stream, derive
 from weightsmith.data.splits import Phase
 from weightsmith.errors import InputError, NonFiniteError, suggestion
 from weightsmith.evaluation.observing import Observer
-from weightsmith.models.devices import seeder
 from weightsmith.profiling.passes import Pass
 from weightsmith.profiling.spans import span
 from weightsmith.training import bad_samples
 from weightsmith.training.checkpoints.keeper import Keeper
 from weightsmith.training.means import Means
+from weightsmith.training.memory import Halving
 from weightsmith.training.metrics import MetricsFile
+from weightsmith.training.parallel.agreement import Agreement
 from weightsmith.training.progress import Progress
 from weightsmith.training.run import Run
 from weightsmith.training.settings import Export, TrainConfig
@@ -45,13 +47,14 @@ class Loop:
     stepper: Stepper
     limits: Limits
     keeper: Keeper
-    metrics: MetricsFile
+    metrics: MetricsFile | None  # only rank 0 has one
     progress: Progress
     interruption: Interruption
+    halving: Halving
 
     def __post_init__(self) -> None:
-        self._seed_globals = seeder(self.run.device)
-        self._generators = HeldGenerators(self.run.task._own_attributes())
+        self._seed, self._ranks = self.stepper.seed, self.run._mode.ranks
+        self._agreement = Agreement(self.run, self.interruption)
         self._saved_at = self._clock = perf_counter()
         self._recorder = self.run.profiler._recorder
 
@@ -70,17 +73,20 @@ class Loop:
                 state.epoch_has_begun = True
                 self._seed(derive(self.config.seed, Stream.EPOCH, state.epoch))
                 run._emit("on_epoch_start")
+                self._agree()
         if self.interruption.number is None:
             self._log_training()
             self._validate()
+            self._agree()
         self._save()
         if self.interruption.number is None:
             self._test()
         return self.interruption.number is None
 
-    def _seed(self, key: int) -> None:
-        self._seed_globals(key)
-        self._generators.seed(key)
+    def _agree(self) -> bool:
+        """It follows whatever may have run a hook. Say whether a save is due by the clock."""
+        is_late = self._clock - self._saved_at >= self.config.checkpoint.every_seconds
+        return self._agreement.on_what_is_due(is_late)
 
     def _goes_on(self) -> bool:
         self.run.stop_reason = self.run.stop_reason or self.limits.reached(self.run)
@@ -88,16 +94,16 @@ class Loop:
 
     def _finish_epoch(self) -> None:
         run, state, config = self.run, self.run._state, self.config
-        timer, step_key = run.timers[Phase.TRAIN], derive(config.seed, Stream.STEP)
+        timer = run.timers[Phase.TRAIN]
         with closing(self._steps(Phase.TRAIN, state.epoch, state.step_in_epoch)) as steps:
-            for started, fetched in steps:
-                self._seed(derive(step_key, state.step))
+            for started, fetched, tokens in steps:
+                self.stepper.seed_step()
                 run._emit("on_step_start")
-                if fetched.batches:
+                if fetched.samples:
                     self.stepper.step(fetched.batches)
                 state.step += 1
                 state.step_in_epoch += 1
-                self._count(started, fetched)
+                self._count(started, fetched.samples, tokens)
                 run._emit("on_step_end")
                 self._recorder.step()
                 if fetched.is_last:
@@ -120,10 +126,11 @@ class Loop:
 
     def _steps(
         self, phase: Phase, epoch: int, start: int
-    ) -> Generator[tuple[float, Fetched], None, None]:
-        """Each step's data, with the time at which the wait for it began."""
+    ) -> Generator[tuple[float, Fetched, int], None, None]:
+        """Each step's data, between the time at which the wait for it began and its tokens."""
         timing = Pass(self._recorder.loader(str(phase), trains=phase is Phase.TRAIN))
-        steps = self.loaders[phase].epoch(epoch, start, timing)
+        loader = self.loaders[phase]
+        steps = loader.epoch(epoch, start, timing)
         try:
             while True:
                 started = perf_counter()
@@ -131,26 +138,28 @@ class Loop:
                     fetched = timing.take(next, steps)
                 except StopIteration:
                     return
+                tokens = sum(map(self.run.task.tokens, fetched.batches))
+                fetched, tokens = self._agreement.on_data(loader, fetched, tokens)
                 if fetched.bad and (tolerance := self.config.loaders.of(phase).bad_samples):
                     bad_samples.record(self.run, fetched.bad, tolerance.budget)
-                yield started, fetched
+                yield started, fetched, tokens
         finally:
             timing.finish()
 
-    def _count(self, started: float, fetched: Fetched) -> None:
+    def _count(self, started: float, samples: int, tokens: int) -> None:
         run, now = self.run, perf_counter()
-        tokens = sum(map(run.task.tokens, fetched.batches))
-        run.timers[run.phase].add_step(now - started, fetched.samples, tokens)
+        run.timers[run.phase].add_step(now - started, samples, tokens)
         run._state.seconds += now - self._clock
         self._clock = now
         run._means.trim()
         self.progress.update(now)
 
     def _settle(self) -> None:
+        is_late = self._agree()
         run, was_due = self.run, self.run._save_is_due
         if run._state.evaluation_is_due and self.interruption.number is None:
             self._validate()
-        is_late = self._clock - self._saved_at >= self.config.checkpoint.every_seconds
+            is_late = self._agree()
         if (run._save_is_due or is_late) and self._goes_on():  # a run that ends saves anyway
             # A new best is saved as often as it is looked for.
             self._save("checkpoint" if was_due or is_late else "evaluation")
@@ -160,7 +169,7 @@ class Loop:
         if state.logged_step == state.step:
             return
         with span("logging"):
-            values = run._means.take()
+            values = run._means.take(self._ranks)
             for updater in self.stepper.updaters:
                 name = f"lr/{updater.name}" if updater.name else "lr"
                 values[name] = float(updater.optimizer.param_groups[0]["lr"])
@@ -179,14 +188,17 @@ class Loop:
         run = self.run
         named = {f"{run.phase}/{name}": float(value) for name, value in values.items()}
         run.metrics.update(named)
-        self.metrics.write(run.phase, run.step, run.epoch, named)
+        if self.metrics:
+            self.metrics.write(run.phase, run.step, run.epoch, named)
         return named
 
     def _save(self, cause: str = "checkpoint") -> None:
         with self._recorder.span("checkpoint", cause):
-            self.metrics.sync()
-            self.keeper.save(self.metrics.size)
+            if self.metrics:
+                self.metrics.sync()
+            self.keeper.save(self.metrics.size if self.metrics else 0)
         self.run._save_is_due, self._saved_at = False, perf_counter()
+        self._agree()
 
     def _validate(self) -> None:
         run, state = self.run, self.run._state
@@ -194,7 +206,8 @@ class Loop:
             try:
                 self._evaluate(Phase.VALID)
             except Exception:
-                if state.evaluated_step != state.step:  # the training is sound, and is kept
+                # The training is sound, and is kept, unless that takes other ranks too.
+                if state.evaluated_step != state.step and run.ranks == 1:
                     self._save()
                 raise
             if state.evaluated_step != state.step:
@@ -202,28 +215,33 @@ class Loop:
         state.evaluation_is_due = False
 
     def _test(self) -> None:
+        self.run._mode.gather()
         if self.config.checkpoint.export is Export.BEST:
             self.keeper.load_best_weights()
         if self.run.task._has(Phase.TEST):
             self._evaluate(Phase.TEST)
 
     def _evaluate(self, phase: Phase) -> None:
+        with span("evaluation"), self.run._mode.whole(), self._in_phase(phase):
+            self._seed(derive(self.config.seed, Stream.EVALUATION))
+            (run := self.run)._emit("on_evaluation_start")
+            with torch.no_grad():
+                scores = self._scores(phase)
+            if scores is not None:
+                run.metrics.update({f"{phase}/{name}": float(x) for name, x in scores.items()})
+                if phase is Phase.VALID:
+                    self._judge()
+                run._emit("on_evaluation_end")
+                self.progress.show_scores(self._write({**scores, **run._means.take(self._ranks)}))
+
+    @contextmanager
+    def _in_phase(self, phase: Phase) -> Iterator[None]:
         run = self.run
         modes = {module: module.training for module in run.model.modules()}
         training_means, run._means, run.phase = run._means, Means(), phase
         run.model.eval()
         try:
-            with span("evaluation"):
-                self._seed(derive(self.config.seed, Stream.EVALUATION))
-                run._emit("on_evaluation_start")
-                with torch.no_grad():
-                    scores = self._scores(phase)
-                if scores is not None:
-                    run.metrics.update({f"{phase}/{name}": float(x) for name, x in scores.items()})
-                    if phase is Phase.VALID:
-                        self._judge()
-                    run._emit("on_evaluation_end")
-                    self.progress.show_scores(self._write({**scores, **run._means.take()}))
+            yield
         finally:
             run._means, run.phase = training_means, Phase.TRAIN
             for module, mode in modes.items():
@@ -232,23 +250,32 @@ class Loop:
     def _scores(self, phase: Phase) -> Mapping[str, float] | None:
         run, task = self.run, self.run.task
         if (scores := task.evaluate(self.stepper.model, phase)) is not None:
-            return {name: float(np.mean(value)) for name, value in scores.items()}
-        observer = Observer(task, task._metrics, run.model)
-        for number, (started, fetched) in enumerate(self._steps(phase, 0, 0)):
+            # Every rank has done all of it. They go by one's figures, to decide alike.
+            return self._ranks.each({name: float(np.mean(x)) for name, x in scores.items()})[0]
+        own, whole = (Observer(task, task._metrics, run.model) for _ in range(2))
+        for number, (started, fetched, tokens) in enumerate(self._steps(phase, 0, 0)):
             if self.interruption.number is not None:
                 return None
             self._seed(derive(self.config.seed, Stream.EVALUATION, number))
-            for batch in fetched.batches:
-                weight = self.stepper.forward(batch, task.weight(batch))
-                for name, value in task.metrics(run.output, run.batch).items():
-                    run._means.add(name, value, weight)
-                observer.add(run.output, run.batch)
-                run.output = None
-            self._count(started, fetched)
+            own.include(self.halving.attempt(self._observed, fetched.batches, lambda: None).parts)
+            self._count(started, fetched.samples, tokens)
         run.timers[phase].end_epoch()
-        if "loss" not in (means := run._means.take()):
+        if "loss" not in (means := run._means.take(self._ranks)):
             raise InputError(f"No sample of the {phase} data could be scored. Check that data.")
-        return task.summarize(means) | observer.scores()
+        for parts in self._ranks.each(own.parts):
+            whole.include(parts)
+        return task.summarize(means) | whole.scores()
+
+    def _observed(self, batches: Sequence[Any]) -> Observer:
+        run, task = self.run, self.run.task
+        observer = Observer(task, task._metrics, run.model)
+        for batch in batches:
+            weight = self.stepper.forward(batch, task.weight(batch))
+            for name, value in task.metrics(run.output, run.batch).items():
+                run._means.add(name, value, weight)
+            observer.add(run.output, run.batch)
+            run.output = None
+        return observer
 
     def _judge(self) -> None:
         run, state = self.run, self.run._state

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from weightsmith.errors import InputError
+from weightsmith.training.parallel.ranks import Ranks, is_sharded
 
 _MOST_PENDING = 1000
 
@@ -25,6 +26,7 @@ class Means:
         if not isinstance(value, float | int):
             try:
                 value = torch.as_tensor(value).detach()
+                value = value.full_tensor() if is_sharded(value) else value
             except (TypeError, ValueError, RuntimeError):
                 raise InputError(
                     f"Only numbers can be logged, but {name} is {value!r:.40}."
@@ -40,10 +42,18 @@ class Means:
         if len(self.pending) > _MOST_PENDING:
             self.state_dict()
 
-    def take(self) -> dict[str, float]:
+    def take(self, ranks: Ranks) -> dict[str, float]:
         """The means so far; then it starts afresh."""
-        sums, self._sums = self.state_dict(), {}
+        sums, self._sums = self.pooled(ranks), {}
         return {name: total / weight for name, (total, weight) in sums.items()}
+
+    def pooled(self, ranks: Ranks) -> dict[str, list[float]]:
+        """The sums of all ranks."""
+        pooled: dict[str, list[float]] = {}
+        for own in ranks.each(self.state_dict()):
+            for name, sums in own.items():
+                pooled[name] = [a + b for a, b in zip(pooled.get(name, [0, 0]), sums, strict=True)]
+        return pooled
 
     def state_dict(self) -> dict[str, list[float]]:
         for name, value, weight in self.pending:

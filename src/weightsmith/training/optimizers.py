@@ -94,8 +94,10 @@ class Updater:
         return closure is not None and closure.default is closure.empty
 
 
-def build_optimizers(components: Mapping[str, Component], model: torch.nn.Module) -> list[Updater]:
-    """Every trainable parameter goes to one optimizer, or is frozen."""
+def build_optimizers(
+    components: Mapping[str, Component], model: torch.nn.Module, wrapper: Component | None = None
+) -> list[Updater]:
+    """Every trainable parameter goes to one optimizer, or is frozen. `wrapper` is the innermost."""
     names: dict[Any, list[str]] = {}  # a tied parameter has several
     for name, parameter in model.named_parameters(remove_duplicate=False):
         names.setdefault(parameter, []).append(name)
@@ -112,7 +114,8 @@ def build_optimizers(components: Mapping[str, Component], model: torch.nn.Module
                 parameter: aliases for parameter, aliases in left.items() if parameter not in own
             }
             inner = component.call(params=_groups(component, own, names), model=model)
-            updaters[label] = Updater(label, keys.wrapped(inner, model), inner)
+            wrapped = wrapper.build(optimizer=inner, model=model) if wrapper else inner
+            updaters[label] = Updater(label, keys.wrapped(wrapped, model), inner)
     if left:
         raise InputError(
             f"No optimizer takes {listing(own[0] for own in left.values())}. Leave `match` out of "

@@ -15,6 +15,7 @@ from weightsmith.reports.profiles import Profile
 from weightsmith.tasks.hook import EVENTS, Hook
 from weightsmith.tasks.task import Task
 from weightsmith.training.means import Means
+from weightsmith.training.parallel.modes import Mode
 from weightsmith.training.timers import Timer
 
 
@@ -44,17 +45,17 @@ class Run:
     def __init__(
         self,
         folder: Path,
-        model: torch.nn.Module,
+        mode: Mode,
         task: Task,
-        optimizers: dict[str, Any],
         device: torch.device,
         hooks: Sequence[Any],
         profiler: Profiler,
     ) -> None:
         self.folder = folder
-        self.model = model
+        self._mode = mode
+        self.rank, self.ranks = mode.ranks.rank, mode.ranks.count
         self.task = task
-        self.optimizers = optimizers
+        self.optimizers: dict[str, Any] = {}
         self.device = device
         self.profiler = profiler
         self.profile: Profile | None = None  # at the end, if it took a step
@@ -76,6 +77,11 @@ class Run:
             for event in EVENTS
         }
         self._hook_span = profiler.span("hooks")
+
+    @property
+    def model(self) -> torch.nn.Module:
+        """Under fsdp and pipeline it is whole only in an evaluation, and once the run is over."""
+        return self._mode.model
 
     @property
     def step(self) -> int:

@@ -9,7 +9,8 @@ from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_v
 
 from weightsmith.config.blocks import Block, fault
 from weightsmith.config.choices import Choice
-from weightsmith.config.components import Component
+from weightsmith.config.components import Component, check_block
+from weightsmith.data import SAMPLERS
 from weightsmith.data.settings import Loaders
 from weightsmith.models import MODELS
 from weightsmith.models.devices import Precision
@@ -19,6 +20,7 @@ from weightsmith.training import (
     ALLOCATION_POLICIES,
     GRADIENT_HANDLERS,
     HOOKS,
+    OPTIMIZER_WRAPPERS,
     OPTIMIZERS,
     SCHEDULERS,
 )
@@ -107,7 +109,31 @@ class Parallel(Block):
     """Takes effect with more than one process."""
 
     type: Parallelism = Parallelism.DDP
-    policy: Annotated[Component, ALLOCATION_POLICIES] | None = None
+    policy: Annotated[Component, ALLOCATION_POLICIES] | None = Field(
+        default=None,
+        description="Gives a pipeline's layers to its stages. By default by_parameters.",
+    )
+    sampler: Annotated[Component, SAMPLERS] | None = Field(
+        default=None, description="Gives a rank its places in a batch. By default rank_share."
+    )
+    gradient_handler: Annotated[Component, GRADIENT_HANDLERS] | None = Field(
+        default=None, description="Sums gradients over the ranks. By default all_reduce."
+    )
+    optimizer_wrapper: Annotated[Component, OPTIMIZER_WRAPPERS] | None = Field(
+        default=None, description="Shards the state under `type: zero`. By default zero."
+    )
+
+    def allocator(self) -> Component:
+        return self.policy or check_block(ALLOCATION_POLICIES, "by_parameters")
+
+    def divider(self) -> Component:
+        return self.sampler or check_block(SAMPLERS, "rank_share")
+
+    def reducer(self) -> Component:
+        return self.gradient_handler or check_block(GRADIENT_HANDLERS, "all_reduce")
+
+    def wrapper(self) -> Component:
+        return self.optimizer_wrapper or check_block(OPTIMIZER_WRAPPERS, "zero")
 
 
 def _adamw_by_default(value: Any) -> Any:
@@ -158,6 +184,18 @@ class Training(Block):
         if self.optimizer and self.optimizers:
             text = "Give `optimizer` or `optimizers`. To drop an inherited one, set it to null."
             raise fault(("optimizers",), text)
+        return self
+
+    @model_validator(mode="after")
+    def _leaves_the_ranks_to_parallel(self) -> Self:
+        for number, handler in enumerate(self.gradient_handlers):
+            if handler.name == "all_reduce":
+                text = "`parallel` applies all_reduce by itself. Remove it here."
+                raise fault(("gradient_handlers", number), text)
+        for key, own in ("optimizer", [self.optimizer]), ("optimizers", self.optimizers.values()):
+            wrappers = (getattr(x.settings, "wrappers", ()) for x in own if x)
+            if any(wrapper.name == "zero" for each in wrappers for wrapper in each):
+                raise fault((key,), "Remove the wrapper zero, and set `parallel: zero`.")
         return self
 
 

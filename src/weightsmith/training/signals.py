@@ -17,7 +17,9 @@ _ECHO_SECONDS = 0.5  # a launcher may pass on a signal that the terminal has sen
 
 class Interruption:
     def __init__(self) -> None:
-        self.number: int | None = None
+        self.noted: int | None = None
+        self.number: int | None = None  # that the loop acts on
+        self.waits_for_ranks = False
         self._since = 0.0
         self._previous: dict[int, Any] = {}
 
@@ -32,12 +34,17 @@ class Interruption:
             yield
         finally:
             self._restore()
-        if self.number is not None:
-            signal.raise_signal(self.number)
+        if held := self.number or self.noted:
+            signal.raise_signal(held)
+
+    def agree_on(self, number: int) -> None:
+        """A signal that any rank has noted, or 0."""
+        self.number = self.number or number or None
 
     def _note(self, number: int, frame: FrameType | None) -> None:
-        if self.number is None:
-            self.number, self._since = number, time.monotonic()
+        if self.noted is None:
+            self.noted, self._since = number, time.monotonic()
+            self.number = self.number if self.waits_for_ranks else number
         elif number == signal.SIGINT and time.monotonic() - self._since > _ECHO_SECONDS:
             self._restore()  # a second Ctrl-C does not wait
             signal.raise_signal(number)

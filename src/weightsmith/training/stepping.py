@@ -2,28 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
 from weightsmith.data.collation import to_device
+from weightsmith.data.randomness import HeldGenerators, Stream, derive
 from weightsmith.errors import InputError
-from weightsmith.models.devices import Precision, autocaster
+from weightsmith.models.devices import Precision, autocaster, seeder
+from weightsmith.training.memory import Halving
 from weightsmith.training.optimizers import Updater
 from weightsmith.training.run import Run
+from weightsmith.training.settings import TrainConfig
+from weightsmith.training.wrappers import parameters_of
 
 
 class Stepper:
     def __init__(
         self,
         run: Run,
-        model: torch.nn.Module,
+        config: TrainConfig,
         updaters: Sequence[Updater],
         handlers: Sequence[Callable[[Any, Run], bool | None]],
-        precision: Precision,
+        halving: Halving,
     ) -> None:
-        self.model = model  # compiled, if that was asked for
+        precision, self._trained = config.precision, run.model
+        self._compiled = torch.compile(run.model) if config.compile else run.model
+        self._halving = halving
+        self._seed_globals, self._step_key = seeder(run.device), derive(config.seed, Stream.STEP)
+        self._generators = HeldGenerators(run.task._own_attributes())
         self.updaters = updaters
         self.autocast = autocaster(run.device, precision)
         # Small gradients would round to zero in float16.
@@ -38,6 +47,46 @@ class Stepper:
             )
         spans = map(run.profiler.span, ("forward", "backward", "gradient handlers", "optimizer"))
         self._forward_span, self._backward_span, self._handler_span, self._optimizer_span = spans
+
+    @property
+    def model(self) -> torch.nn.Module:
+        model = self._run.model
+        return self._compiled if model is self._trained else model
+
+    def seed(self, key: int) -> None:
+        self._seed_globals(key)
+        self._generators.seed(key)
+
+    def seed_step(self, *parts: int) -> None:
+        self.seed(derive(self._step_key, self._run._state.step, *parts))
+
+    def planned(self, batches: Sequence[Any]) -> float:
+        return sum(map(self._run.task.weight, batches))
+
+    @contextmanager
+    def unlogged(self) -> Iterator[None]:
+        logged = len(self._run._means.pending)
+        yield
+        del self._run._means.pending[logged:]
+
+    def loss(self, batch: Any, planned: float | None) -> tuple[torch.Tensor, float]:
+        """Its part of a mean over the weight `planned`, or else its own mean; and its weight."""
+        run = self._run
+        with self._forward_span:
+            weight = self.forward(batch, run.task.weight(batch))
+        run.output = None
+        if not run.loss.requires_grad:
+            raise InputError(
+                "The loss does not depend on any trainable parameter. Compute it from the "
+                "model's output without `detach`, `item` or `argmax`, and check what is frozen."
+            )
+        return run.loss if planned is None else run.loss * (weight / planned), weight
+
+    def backward(self, batch: Any, planned: float | None) -> float:
+        loss, weight = self.loss(batch, planned)
+        with self._backward_span:
+            (self.scaler.scale(loss) if self.scaler else loss).backward()
+        return weight
 
     def forward(self, batch: Any, weight: float) -> float:
         """Set `run.loss` to the batch's mean, log it, and return the weight of that mean."""
@@ -80,38 +129,35 @@ class Stepper:
 
     def _gradient(self, batches: Sequence[Any]) -> bool:
         """Leave the whole batch's gradient on the parameters, and say whether to apply it."""
-        run, scaler = self._run, self.scaler
-        for updater in self.updaters:
-            updater.clear_gradients()
-        expected = [run.task.weight(batch) for batch in batches]
-        planned, found = sum(expected) or 1, 0.0
-        for batch, weight in zip(batches, expected, strict=True):
-            with self._forward_span:
-                weight = self.forward(batch, weight)
-            found += weight
-            run.output = None
-            if not run.loss.requires_grad:
-                raise InputError(
-                    "The loss does not depend on any trainable parameter. Compute it from the "
-                    "model's output without `detach`, `item` or `argmax`, and check what is frozen."
-                )
-            with self._backward_span:
-                loss = run.loss * (weight / planned) if len(batches) > 1 else run.loss
-                (scaler.scale(loss) if scaler else loss).backward()
-        if scaler:
-            for updater in self.updaters:
-                scaler.unscale_(updater.optimizer)
-        if len(batches) > 1 and found and found != planned:
-            # A loss by token can say only afterwards how many there were.
+        run, mode, scaler = self._run, self._run._mode, self.scaler
+        self._clear_gradients()
+        planned, found = self._halving.attempt(self._accumulate, batches, self._clear_gradients)
+        # A loss by token can say only afterwards how many there were.
+        if (found := mode.ranks.total(found)) and found != planned:
             for parameter in _parameters(self.updaters):
                 if parameter.grad is not None:
                     parameter.grad.mul_(planned / found)
+        if run.ranks > 1:
+            mode.reduce(_parameters(self.updaters), run)
+            self.seed_step(-1)  # what follows must draw alike on all ranks
+        if scaler:
+            for updater in self.updaters:
+                scaler.unscale_(updater.optimizer)
         run._emit("after_backward")
         if not self._handlers:
             return True
         with self._handler_span:
             parameters = _parameters(self.updaters)
             return all(handler(parameters, run) is not False for handler in self._handlers)
+
+    def _accumulate(self, batches: Sequence[Any]) -> tuple[float, float]:
+        if self.scaler:
+            self.scaler.scale(torch.ones((), device=self._run.device))  # a rank may have no pass
+        return self._run._mode.accumulate(self, batches)
+
+    def _clear_gradients(self) -> None:
+        for updater in self.updaters:
+            updater.clear_gradients()
 
     def _search(self, batches: Sequence[Any]) -> None:
         """For L-BFGS, which asks for the loss and the gradient at several points."""
@@ -123,9 +169,9 @@ class Stepper:
             parts = [
                 (float(value), weight) for name, value, weight in pending[start:] if name == "loss"
             ]
-            return sum(value * weight for value, weight in parts) / sum(
-                weight for _, weight in parts
-            )
+            own = sum(value * weight for value, weight in parts), sum(x[1] for x in parts)
+            total, weight = map(sum, self._run._mode.ranks.columns(*own))
+            return total / weight
 
         with self._optimizer_span:
             self.updaters[0].optimizer.step(loss)
@@ -152,5 +198,4 @@ def _mean(values: torch.Tensor, weight: float) -> tuple[torch.Tensor, float]:
 
 
 def _parameters(updaters: Sequence[Updater]) -> list[torch.nn.Parameter]:
-    groups = (group for updater in updaters for group in updater.optimizer.param_groups)
-    return [parameter for group in groups for parameter in group["params"]]
+    return [x for updater in updaters for x in parameters_of(updater.optimizer)]

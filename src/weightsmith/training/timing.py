@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 from weightsmith.errors import WeightsmithError, warn
 from weightsmith.reports import profile_files
+from weightsmith.reports.profiles import Profile
 from weightsmith.training.run import Run
 from weightsmith.training.settings import Cadence, TrainConfig
 
@@ -46,7 +47,11 @@ def profile_written(run: Run) -> Iterator[None]:
 def _write(run: Run, ending: str | None) -> None:
     try:
         facts = {"name": run.profiler.title or run.folder.absolute().name, "ending": ending}
-        run.profile = run.profiler.result().model_copy(update=facts)
+        # After a failure, the other ranks are not waited for.
+        alone = run.error and Profile._of([run.profiler._recorder.record()])
+        run.profile = (alone or run.profiler.result()).model_copy(update=facts)
+        if run.rank:
+            return
         events = {0: run.profiler._recorder.timeline.kept_events()}
         profile_files.write_folder(run.profile, run.folder, events)
     except Exception as error:  # noqa: BLE001 - the training is sound, and must count

@@ -82,6 +82,20 @@ class TorchTensor(LazyTensor):
         return SparseTensor(self.shape, self.dtype, positions, stored, self._name)
 
 
+def find_device(name: str) -> torch.device:
+    counts = {
+        "cuda": torch.cuda.device_count(),
+        "mps": int(torch.backends.mps.is_available()),
+        "cpu": 1,
+    }
+    present = [kind for kind, count in counts.items() if count]
+    kind, _, index = name.strip().lower().partition(":")
+    kind = present[0] if kind == "auto" else kind
+    if not (index or "0").isdecimal() or int(index or 0) >= counts.get(kind, 0):
+        raise InputError(f"There is no device {name!r} here. Use auto, or {' or '.join(present)}.")
+    return torch.device(kind, int(index or 0)) if kind == "cuda" else torch.device(kind)
+
+
 def storage_of(tensor: torch.Tensor) -> Hashable:
     """The same for all views of one piece of memory."""
     return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else id(tensor)

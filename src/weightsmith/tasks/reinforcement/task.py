@@ -205,18 +205,27 @@ class _Played:
     def __init__(self, task: Reinforcement, settings: LoaderSettings) -> None:
         self._task = task
         self._settings = settings
+        self._part = settings.pass_size
         self.steps: int | None = task._steps_per_epoch
         self.samples: int | None = task._steps_per_epoch * settings.step_size
 
     def epoch(self, number: int, start: int = 0, timing: object = None) -> Iterator[Fetched]:
-        task, size, part = self._task, self._settings.step_size, self._settings.pass_size
+        task, size = self._task, self._settings.step_size
         for step in range(start, task._steps_per_epoch):
             seed_host(derive(task._seed, Stream.SAMPLES, number, step))
-            batches = [batch := task.batch(size)]
-            if part and isinstance(batch, dict):
-                starts = range(0, int(task.weight(batch)), part)
-                batches = [{key: x[n : n + part] for key, x in batch.items()} for n in starts]
-            yield Fetched(batches, size, step + 1 == self.steps)
+            self._batch = task.batch(size)
+            yield Fetched(self._parts(), size, step + 1 == self.steps)
+
+    def halved(self) -> tuple[int, list[Any]] | None:
+        size = self._part or int(self._task.weight(self._batch))
+        self._part = -(-size // 2)
+        return (self._part, self._parts()) if size > 1 and isinstance(self._batch, dict) else None
+
+    def _parts(self) -> list[Any]:
+        if not (part := self._part) or not isinstance(self._batch, dict):
+            return [self._batch]
+        starts = range(0, int(self._task.weight(self._batch)), part)
+        return [{key: x[n : n + part] for key, x in self._batch.items()} for n in starts]
 
     def close(self) -> None:
         self._task._environments.close()

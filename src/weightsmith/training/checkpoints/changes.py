@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ _HARMLESS = re.compile(
     r"|loaders\.train\.(num_workers|pin_memory|timeout|prefetch_factor|persistent_workers"
     r"|micro_batch_size|worker_init|bad_samples))(\..*)?"
 )
+_OF_A_MACHINE = re.compile(r"device|task\.data\..*|.*\.(path|num_workers)|(hooks|variables)\..*")
 _ADVICE = {
     "the schedule's length": " To train for longer on the old schedule, set the scheduler's "
     "`schedule_steps` to the old length."
@@ -53,6 +54,20 @@ def check_changes(folder: Path, old: Mapping[str, Any], new: Mapping[str, Any]) 
         warn(f"The config has changed. {line}", WeightsmithNote)
     for _, line in _differences(old["machine"], new["machine"]):
         warn(f"Rounding may differ from an unbroken run's. {line}", WeightsmithNote)
+
+
+def check_alike(headers: Sequence[Mapping[str, Any]]) -> None:
+    """Refuse ranks that were started on different files. Only paths and devices may differ."""
+    for rank, header in enumerate(headers):
+        pairs = (
+            pair
+            for part in ("config", "facts")
+            for pair in _differences(headers[0][part], header[part])
+        )
+        if lines := [line for key, line in pairs if not _OF_A_MACHINE.fullmatch(key)]:
+            raise InputError(
+                f"Rank {rank} has other settings or data than rank 0. Give all the same.", *lines
+            )
 
 
 def _differences(old: Any, new: Any) -> Iterator[tuple[str, str]]:

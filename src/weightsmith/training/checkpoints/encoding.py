@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 from collections import Counter, deque
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,13 +16,21 @@ from weightsmith.errors import InputError
 _COLLECTIONS: dict[str, Callable[..., Any]] = {"list": list, "tuple": tuple, "set": set}
 
 
-def encode(value: Any, tensors: dict[str, torch.Tensor], path: str = "state") -> Any:
+@dataclass(frozen=True)
+class Distant:
+    """A tensor that other ranks must send."""
+
+    like: torch.Tensor
+    fetch: Callable[[], torch.Tensor]
+
+
+def encode(value: Any, tensors: dict[str, torch.Tensor | Distant], path: str = "state") -> Any:
     """JSON for the value, in which every container is `{kind: content}`. It adds to `tensors`."""
 
     def each(items: Any) -> list[Any]:
         return [encode(item, tensors, f"{path}[{number}]") for number, item in enumerate(items)]
 
-    def stored(tensor: torch.Tensor) -> str:
+    def stored(tensor: torch.Tensor | Distant) -> str:
         tensors[name := str(len(tensors))] = tensor
         return name
 
@@ -30,6 +39,8 @@ def encode(value: Any, tensors: dict[str, torch.Tensor], path: str = "state") ->
         return {kind: stored(torch.from_numpy(np.array(value)))}
     if value is None or isinstance(value, str | float | int):
         return value
+    if isinstance(value, Distant):
+        return {"tensor": stored(value)}
     if isinstance(value, torch.Tensor):
         if value.is_sparse:
             return {"sparse": [value.sparse_dim(), encode(value.to_dense(), tensors, path)]}
@@ -56,12 +67,13 @@ def encode(value: Any, tensors: dict[str, torch.Tensor], path: str = "state") ->
 
 
 def decode(value: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
+    """Its tensors are those that were given, not copies."""
     if not isinstance(value, dict):
         return value
     ((kind, content),) = value.items()
     match kind:
         case "tensor":
-            return tensors[content].clone()
+            return tensors[content]
         case "complex":
             return torch.view_as_complex(tensors[content].clone())
         case "sparse":

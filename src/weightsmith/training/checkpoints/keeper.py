@@ -6,18 +6,23 @@ import hashlib
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from weightsmith.data.splits import Phase
 from weightsmith.errors import InputError, NonFiniteError, listing, warn
+from weightsmith.training.checkpoints.gathering import Gathering, Table, with_tables
 from weightsmith.training.checkpoints.store import Store, Stored
 from weightsmith.training.folder import MODEL
+from weightsmith.training.parallel.ranks import local_part
 from weightsmith.training.run import Run, State
 from weightsmith.training.settings import Saving
 from weightsmith.training.stepping import Stepper
 from weightsmith.training.timers import Timer
+from weightsmith.training.wrappers import parameters_of
 from weightsmith.weights.live import raw_bytes
 
 
@@ -35,57 +40,64 @@ class Keeper:
         self._store = store
         self._settings = settings
         self._stepper = stepper
+        self._mode, self._ranks = run._mode, run._mode.ranks
         self._saved: State | None = None
         # The base under an adapter is loaded afresh each time, so only its checksum is stored.
-        named = run.model.named_parameters(remove_duplicate=False)
+        named = self._mode.module.named_parameters(remove_duplicate=False)
         self._base = {name: x for name, x in named if x in reloaded and not x.requires_grad}
-        self._versions = {name: x._version for name, x in self._base.items()}
         self.header = header
         if self._base:
             digest = hashlib.sha256()
-            for tensor in dict.fromkeys(self._base.values()):
-                digest.update(raw_bytes(tensor))
+            with self._mode.whole():
+                for tensor in dict.fromkeys(self._base.values()):
+                    digest.update(raw_bytes(tensor))
             header["facts"]["the base model's checksum"] = digest.hexdigest()
+        self._versions = {name: x._version for name, x in self._base.items()}
 
     def save(self, metrics_bytes: int) -> None:
         run = self._run
         is_same = self._saved and replace(self._saved, asked_to_stop=None) == replace(
             run._state, asked_to_stop=None
         )
-        if is_same and not run._save_is_due:
+        if not self._ranks.total(not is_same or run._save_is_due):
             return
         trained = ((name, x) for name, x in run.model.named_parameters() if x.requires_grad)
-        if broken := [name for name, x in trained if not x.isfinite().all()]:
+        own = [name for name, x in trained if not local_part(x).isfinite().all()]
+        if broken := dict.fromkeys(name for names in self._ranks.each(own) for name in names):
             raise NonFiniteError(
                 f"By step {run.step:,}, there is a NaN or an infinity in {listing(broken, 3)}, so "
                 "nothing is saved. Lower the learning rate, check the data, or add the gradient "
                 "handler skip_nonfinite."
             )
-        weights = run.model.state_dict()
-        for name, parameter in self._base.items():
-            if parameter._version == self._versions[name]:
-                del weights[name]
+        self._mode.share_buffers()
+        gathering = Gathering(self._ranks, run.device)
+        weights = gathering.of_holders({n: {"": x} for n, x in self._changed_weights().items()})
+        states = {name: part.state_dict() for name, part in self._optimizer_parts().items()}
         parts = {
-            "model": weights,
-            "optimizers": {
-                name: part.state_dict() for name, part in self._optimizer_parts().items()
-            },
+            "model": {name: entry.get("") for name, entry in weights.items()},
+            "optimizers": with_tables(states, gathering.of_holders),
             "hooks": {name: hook.state_dict() for name, hook in self._stateful_hooks().items()},
             "run": {
                 "state": asdict(run._state),
                 "timers": {str(phase): asdict(timer) for phase, timer in run.timers.items()},
-                "means": run._means.state_dict(),
+                "means": run._means.pooled(self._ranks),
                 "training": [name for name, module in run.model.named_modules() if module.training],
                 "groups": self._groups(),
                 "frozen": [name for name, x in run.model.named_parameters() if not x.requires_grad],
             },
         }
+        parts = gathering.of_shards(parts)
         has_best = run.best_step is not None
         header = {**self.header, "metrics_bytes": metrics_bytes, "has_best": has_best}
-        run.checkpoint = self._store.write(run.step, header, parts)
+
+        def write() -> Path:
+            folder = self._store.write(run.step, header, parts)
+            best = run.best_step if self._settings.keep_best else None
+            self._store.prune(self._settings.keep_last, best)
+            return folder
+
+        run.checkpoint = gathering.serving(write)
         self._saved = State(**asdict(run._state))
-        best = run.best_step if self._settings.keep_best else None
-        self._store.prune(self._settings.keep_last, best)
         run._emit("after_save")
 
     def restore(self, stored: Stored) -> None:
@@ -94,7 +106,7 @@ class Keeper:
         self._load_weights(stored)
         run._state, self._saved = State(**parts["state"]), State(**parts["state"])
         run.timers = {Phase(phase): Timer(**timer) for phase, timer in parts["timers"].items()}
-        run._means.load_state_dict(parts["means"])
+        run._means.load_state_dict({} if run.rank else parts["means"])
         # A hook may have changed these along the way.
         training, frozen = set(parts["training"]), set(parts["frozen"])
         for name, module in run.model.named_modules():
@@ -107,7 +119,7 @@ class Keeper:
         states = stored.read("optimizers")["optimizers"]
         for name, part in self._optimizer_parts().items():
             try:
-                part.load_state_dict(states[name])
+                part.load_state_dict(self._own_copy(part, states[name]))
             except (ValueError, KeyError) as error:
                 raise InputError(
                     f"The {name} does not fit {stored.folder}: {error}. Make it as it was, or "
@@ -115,7 +127,7 @@ class Keeper:
                 ) from error
         run.checkpoint = stored.folder
         # A run that was killed on its way to a requested stop still ends there.
-        if self._store.finished()[:1] == [str(run.step)]:
+        if self._ranks.first(self._store.finished)[:1] == [str(run.step)]:
             run._state.asked_to_stop = None
         run.stop_reason = run._state.asked_to_stop
 
@@ -131,13 +143,13 @@ class Keeper:
         states = stored.read("hooks")["hooks"]
         for name, hook in self._stateful_hooks().items():
             if states.get(name):
-                hook.load_state_dict(states[name])
+                hook.load_state_dict(_copied(states[name]))
         self._run._emit("after_load")
 
     def load_best_weights(self) -> None:
         step = self._run.best_step
         if step is not None and step != self._run.step:
-            if stored := self._store.latest(step):
+            if stored := self._ranks.first(lambda: self._store.latest(step)):
                 self._load_weights(stored)
             else:
                 warn(f"The best checkpoint, of step {step:,}, is gone. The last weights are used.")
@@ -146,13 +158,32 @@ class Keeper:
         weights = stored.read("model")["model"]
         unchanged = [n for n in self._base if n not in weights]
         try:
-            self._run.model.load_state_dict(self._base | weights)
+            with self._mode.whole():
+                self._run.model.load_state_dict(self._base | weights)
         except RuntimeError as error:
             raise InputError(
                 f"The model does not fit {stored.folder}: {' '.join(str(error).split()):.400} Make "
                 "it as it was, or choose a new folder."
             ) from error
         self._versions |= {name: self._base[name]._version for name in unchanged}
+
+    def _changed_weights(self) -> dict[str, torch.Tensor]:
+        model = self._run.model
+        changed = [
+            name
+            for name, x in self._base.items()
+            if x._version != self._versions[name] or model.get_parameter(name).requires_grad
+        ]
+        unchanged = self._base.keys() - {name for own in self._ranks.each(changed) for name in own}
+        return {name: x for name, x in model.state_dict().items() if name not in unchanged}
+
+    def _own_copy(self, part: Any, state: Any) -> Any:
+        def own(table: Table) -> Table:
+            parameters = parameters_of(part)
+            kept = {n: self._mode.own_state(parameters[n], dict(x)) for n, x in table.items()}
+            return {number: x for number, x in kept.items() if x is not None}
+
+        return _copied(with_tables(state, own) if self._mode.splits_model else state)
 
     def _groups(self) -> dict[str, list[list[str | None]]]:
         names = {parameter: name for name, parameter in self._run.model.named_parameters()}
@@ -182,7 +213,11 @@ class Keeper:
         return named
 
 
-def machine(device: torch.device) -> dict[str, Any]:
+def _copied(state: Any) -> Any:
+    return tree_map_only(torch.Tensor, torch.clone, state)
+
+
+def machine(device: torch.device, ranks: int) -> dict[str, Any]:
     """What decides how sums are rounded."""
     threads = {"threads": torch.get_num_threads()} if device.type == "cpu" else {}
-    return {"torch": str(torch.__version__), "device": device.type, **threads}
+    return {"torch": str(torch.__version__), "device": device.type, **threads, "ranks": ranks}

@@ -17,7 +17,7 @@ from safetensors.torch import load_file
 
 from weightsmith._version import VERSION
 from weightsmith.errors import InputError, warn
-from weightsmith.training.checkpoints.encoding import decode, encode
+from weightsmith.training.checkpoints.encoding import Distant, decode, encode
 from weightsmith.weights.formats.safetensors import lay_out
 from weightsmith.weights.live import TorchTensor, raw_bytes
 from weightsmith.weights.output import system
@@ -40,6 +40,9 @@ class Stored:
     header: dict[str, Any]
 
     def read(self, *parts: str) -> dict[str, Any]:
+        """The tensors view the file, so only what is copied from them takes memory."""
+        if not self.folder.is_dir():
+            raise InputError(f"This rank cannot see {self.folder}. Use storage that all share.")
         encoded, tensors = (
             json.loads((self.folder / STATE).read_bytes()),
             load_file(self.folder / TENSORS),
@@ -65,14 +68,14 @@ class Store:
         return None
 
     def write(self, step: int, header: Mapping[str, Any], parts: Mapping[str, Any]) -> Path:
-        tensors: dict[str, torch.Tensor] = {}
+        tensors: dict[str, torch.Tensor | Distant] = {}
         encoded = {
             name: encode(part, tensors, f"The state of the {name}") for name, part in parts.items()
         }
         # Another of the same step goes beside the first, so that nothing is ever replaced.
         taken = [again for own, again in self._all() if own == step]
         out = self.folder / (f"step-{step:08d}" + (f".{max(taken) + 1}" if taken else ""))
-        size = sum(x.numel() * x.element_size() for x in tensors.values())
+        size = sum(_like(x).nbytes for x in tensors.values())
         with staged_folder(
             out, size=size, inputs=[], overwrite=False, sync=True, foreign_entries=lambda _: []
         ) as staged:
@@ -134,11 +137,18 @@ class Store:
         return self.folder / name
 
 
-def _safetensors(tensors: Mapping[str, torch.Tensor]) -> Iterator[Any]:
+def _like(tensor: torch.Tensor | Distant) -> torch.Tensor:
+    return tensor.like if isinstance(tensor, Distant) else tensor
+
+
+def _safetensors(tensors: Mapping[str, torch.Tensor | Distant]) -> Iterator[Any]:
     """A tensor at a time, so that a device's state is never all in the host's memory."""
-    header, offsets = lay_out({name: TorchTensor(x, name) for name, x in tensors.items()}, {})
+    header, offsets = lay_out(
+        {name: TorchTensor(_like(x), name) for name, x in tensors.items()}, {}
+    )
     yield header
-    yield from (raw_bytes(tensors[name]) for name in sorted(offsets, key=offsets.__getitem__))
+    for tensor in map(tensors.__getitem__, sorted(offsets, key=offsets.__getitem__)):
+        yield raw_bytes(tensor.fetch() if isinstance(tensor, Distant) else tensor)
 
 
 def _write(path: Path, chunks: Iterable[Any]) -> str:

@@ -1,0 +1,69 @@
+"""What one rank may learn before the others, and all must act on at the same step."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import cast
+
+from weightsmith.data.fetching import Fetched
+from weightsmith.data.loader import Batches, Loader
+from weightsmith.data.splits import Phase
+from weightsmith.errors import InputError, warn
+from weightsmith.training.run import Run
+from weightsmith.training.signals import Interruption
+
+
+@dataclass
+class Agreement:
+    run: Run
+    interruption: Interruption
+
+    def on_data(self, loader: Batches, fetched: Fetched, tokens: int) -> tuple[Fetched, int]:
+        """The same batches, with the counts of the whole step."""
+        run, ranks = self.run, self.run._mode.ranks
+        if ranks.count == 1:
+            return fetched, tokens
+        job, signal = cast(Loader, loader).latest, self.interruption.noted or 0
+        own = job.mark, job.whole_size, len(job.indices), job.is_last, bool(fetched.bad), signal
+        marks, sizes, taken, ends, has_bad, signals, samples, all_tokens = ranks.columns(
+            *own, fetched.samples, tokens
+        )
+        self._check(marks, sizes, taken, ends)
+        if run.phase is not Phase.TRAIN:  # which a signal cuts short
+            self.interruption.agree_on(int(max(signals)))
+        if any(has_bad):
+            fetched = fetched._replace(bad=[x for own in ranks.each(fetched.bad) for x in own])
+        if run._mode.divides(run.phase):
+            fetched, tokens = fetched._replace(samples=int(sum(samples))), int(sum(all_tokens))
+        return fetched._replace(is_last=any(ends)), tokens
+
+    def on_what_is_due(self, is_late: bool) -> bool:
+        """A stop, a save or an evaluation that one rank wants. Say if any is late with a save."""
+        run, state, ranks = self.run, self.run._state, self.run._mode.ranks
+        if ranks.count == 1:
+            return is_late
+        wishes = run._save_is_due, state.evaluation_is_due, bool(state.asked_to_stop), is_late
+        own = *wishes, self.interruption.noted or 0, state.seconds
+        saves, evaluates, stops, late, signal, state.seconds = map(max, ranks.columns(*own))
+        run._save_is_due, state.evaluation_is_due = bool(saves), bool(evaluates)
+        self.interruption.agree_on(int(signal))
+        if stops:
+            run.stop(next(filter(None, ranks.each(state.asked_to_stop))))
+        return bool(late)
+
+    def _check(
+        self, marks: list[float], sizes: list[float], taken: list[float], ends: list[float]
+    ) -> None:
+        phase, is_uneven = self.run.phase, len(set(zip(sizes, ends, strict=True))) > 1
+        if len(set(marks)) > 1 or (is_uneven and phase is not Phase.TRAIN):
+            raise InputError(
+                f"The ranks see different {phase} data. Give each all of it, in the same order: "
+                "every batch is shared out for you. Remove any DistributedSampler or split by rank."
+            )
+        if is_uneven:
+            warn("The training data ran out on one rank first, so the epoch ends there for all.")
+        elif self.run._mode.divides(phase) and sum(taken) != sizes[0]:
+            raise InputError(
+                f"`parallel.sampler` gave the ranks {sum(taken):.0f} of a batch's {sizes[0]:.0f} "
+                "samples. It must give each to exactly one rank."
+            )

@@ -1,0 +1,112 @@
+"""`fsdp`: parameters, gradients and optimizer state in shards, through FSDP2.
+
+FSDP2 cannot be taken off a model again. So it gets a twin, and the plain model stays as a shell
+that is filled for evaluating, loading and exporting.
+"""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import distribute_tensor
+
+from weightsmith.data.loader import Loader
+from weightsmith.models.family import blocks_of
+from weightsmith.training.parallel.modes import Parameters, Replicas, empty
+from weightsmith.training.parallel.ranks import is_sharded
+from weightsmith.training.run import Run
+from weightsmith.training.stepping import Stepper
+
+
+class Shards(Replicas):
+    splits_model = True
+
+    def spread(self, run: Run, loader: Loader) -> None:
+        # The twin begins with the same memory, so nothing is held twice.
+        memo: dict[int, Any] = {id(x): x for x in self.module.buffers()}
+        memo |= {id(x): nn.Parameter(x.data, x.requires_grad) for x in self.module.parameters()}
+        self.model = self._twin = twin = copy.deepcopy(self.module, memo)
+        del memo
+        for parameter in self.module.parameters():
+            empty(parameter)
+        mesh = init_device_mesh(run.device.type, (self.ranks.count,))
+        scalars = {x for x in twin.parameters() if not x.ndim}  # which have no axis to cut
+        for unit in *_units(twin), twin:
+            fully_shard(unit, mesh=mesh, ignored_params=scalars)
+
+    def accumulate(self, stepper: Stepper, batches: Sequence[Any]) -> tuple[float, float]:
+        """Each pass needs every rank's shards, so one that has too few makes idle ones."""
+        ranks = self.ranks
+        counts, weights = ranks.columns(len(batches), stepper.planned(batches))
+        planned, spare = sum(weights) or 1, batches
+        if not all(counts):
+            spare = next(filter(None, ranks.each(batches[:1])))
+        stepper.seed_step(ranks.rank)
+        found = sum(stepper.backward(batch, planned) for batch in batches)
+        for _ in range(len(batches), int(max(counts))):
+            with stepper.unlogged():
+                stepper.backward(spare[0], math.inf)
+        return planned * ranks.count, found  # FSDP2 takes the mean over the ranks
+
+    def reduce(self, parameters: Parameters, run: Run) -> None:
+        super().reduce(parameters, run)
+        for x in parameters:
+            if x.grad is not None and not self.holds_alone(x):
+                x.grad /= self.ranks.count
+
+    def holds_alone(self, parameter: torch.Tensor) -> bool:
+        return is_sharded(parameter)
+
+    def own_state(self, parameter: torch.Tensor, state: dict[str, Any]) -> dict[str, Any]:
+        def is_alike(x: Any) -> bool:
+            return isinstance(x, torch.Tensor) and x.shape == parameter.shape
+
+        return {key: _shard(x, parameter) if is_alike(x) else x for key, x in state.items()}
+
+    def _collect(self) -> None:
+        for plain, own in self._pairs():
+            own.grad = None
+            plain.data = own.detach().full_tensor() if is_sharded(own) else own.data
+            plain.requires_grad_(own.requires_grad)
+        self._switch_to(self.module)
+
+    def _release(self) -> None:
+        with torch.no_grad():
+            for plain, own in self._pairs():
+                own.copy_(_shard(plain.data, own))
+                empty(plain)
+        self._switch_to(self._twin)
+
+    def _pairs(self) -> Iterator[tuple[nn.Parameter, nn.Parameter]]:
+        return ((x, self._twin.get_parameter(name)) for name, x in self.module.named_parameters())
+
+    def _switch_to(self, model: nn.Module) -> None:
+        for new, old in zip(model.modules(), self.model.modules(), strict=True):
+            new.training = old.training
+            new._buffers.update(old._buffers)
+        self.model = model
+
+
+def _shard(whole: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    if not is_sharded(like):
+        return whole
+    return distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None)
+
+
+def _units(model: nn.Module) -> list[nn.Module]:
+    """The blocks that are gathered one at a time. Tied parameters stay with the whole model."""
+
+    def uses(module: nn.Module) -> Counter[nn.Parameter]:
+        return Counter(x for _, x in module.named_parameters(remove_duplicate=False))
+
+    everywhere = uses(model)
+    runnable = (x for x in blocks_of(model) if not isinstance(x, nn.ModuleList | nn.ModuleDict))
+    return [x for x in runnable if all(everywhere[p] == n for p, n in uses(x).items())]

@@ -1,0 +1,72 @@
+"""Choosing a run's mode, and refusing what does not work in it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from weightsmith.data.loader import Batches, Loader
+from weightsmith.data.splits import Phase
+from weightsmith.errors import InputError
+from weightsmith.models.devices import Precision
+from weightsmith.training.parallel.modes import Mode, Replicas, ShardedState
+from weightsmith.training.parallel.ranks import Ranks
+from weightsmith.training.run import Run
+from weightsmith.training.settings import Parallelism, TrainConfig
+
+# Their updates are not element by element, and their state has no shards.
+_OF_WHOLE_TENSORS = torch.optim.Adafactor, torch.optim.SparseAdam
+
+
+def mode_for(config: TrainConfig, module: torch.nn.Module, ranks: Ranks) -> Mode:
+    settings = config.parallel
+    if ranks.count == 1:
+        return Mode(module, ranks, settings)
+    _check(config)
+    # These two are slow to import.
+    if settings.type is Parallelism.FSDP:
+        from weightsmith.training.parallel.sharding import Shards
+
+        return Shards(module, ranks, settings)
+    if settings.type is Parallelism.PIPELINE:
+        from weightsmith.training.parallel.pipeline import Pipeline
+
+        return Pipeline(module, ranks, settings)
+    return (ShardedState if settings.type is Parallelism.ZERO else Replicas)(
+        module, ranks, settings
+    )
+
+
+def spread(run: Run, config: TrainConfig, loaders: Mapping[Phase, Batches]) -> None:
+    mode, sampler = run._mode, config.parallel.divider()
+    if mode.ranks.count == 1:
+        return
+
+    def share(indices: Sequence[int]) -> list[int]:
+        return [*map(int, sampler.build(dataset=indices, data_source=indices))]
+
+    for phase, loader in reversed([*loaders.items()]):
+        if not isinstance(loader, Loader):
+            raise InputError("A reinforcement task trains in one process. Start only one.")
+        loader.join(share if mode.divides(phase) else None, mode.ranks.local_count)
+        if phase is Phase.TRAIN:
+            mode.spread(run, loader)
+
+
+def _check(config: TrainConfig) -> None:
+    kind = config.parallel.type
+    optimizers = [x for x in (config.optimizer, *config.optimizers.values()) if x]
+    refused = {
+        "a live optimizer; write it as a block": any(x.is_live for x in optimizers),
+        "L-BFGS": any(x.entry is torch.optim.LBFGS for x in optimizers),
+    }
+    if kind is Parallelism.FSDP:
+        refused |= {x.name: True for x in optimizers if x.entry in _OF_WHOLE_TENSORS}
+    if kind is Parallelism.PIPELINE:
+        refused |= {"`compile`": config.compile, "fp16": config.precision is Precision.FP16}
+    for what, is_used in () if kind is Parallelism.DDP else refused.items():
+        if is_used:
+            raise InputError(
+                f"`parallel: {kind}` does not work with {what}. Change that, or use ddp."
+            )

@@ -1,0 +1,213 @@
+"""Runs that must end alike in one process and in several. As a script, it is one rank of a job."""
+
+import json
+import os
+import sys
+import time
+import warnings
+from pathlib import Path
+
+import torch
+
+import runs
+import weightsmith as ws
+
+MODES = "ddp", "zero", "fsdp", "pipeline"
+STEPS, HALF_WAY = 7, 3
+
+
+def mlp(folder):
+    """Of 25 samples, the last batch has one, so some ranks have nothing to do."""
+    data = {"train": runs.points(25), "valid": runs.points(10), "test": runs.points(2)}
+    return {
+        "model": {"type": "mlp", "sizes": [4, 9, 7, 5, 3]},
+        "task": {
+            "type": "classification",
+            "data": data,
+            "transforms": [{"type": "gaussian_noise", "std": 0.1}],
+            "metrics": ["accuracy", "matthews"],
+        },
+        "loaders": {"train": {"batch_size": 8, "micro_batch_size": 2}},
+        "optimizer": {"lr": 0.02, "wrappers": [{"type": "lookahead", "every_steps": 2}]},
+        "gradient_handlers": ["skip_nonfinite", {"type": "clip_norm", "max_norm": 0.2}],
+        "scheduler": {"type": "cosine", "schedule_steps": STEPS + 2},
+    }
+
+
+def llama(folder):
+    """Tied embeddings, and texts of unlike lengths. SGD would show a gradient of the wrong size."""
+    generator = torch.Generator().manual_seed(0)
+    lengths = torch.randint(2, 30, [27], generator=generator).tolist()
+    texts = [{"input_ids": torch.randint(3, 48, [n], generator=generator)} for n in lengths]
+    return {
+        "model": {"type": "causal_lm", "path": str(folder / "base")},
+        "task": {"type": "causal_lm", "data": {"train": texts[:20], "valid": texts[20:]}},
+        "loaders": {"train": {"batch_size": 7, "micro_batch_size": 2}},
+        "optimizer": {"type": "sgd", "lr": 0.1, "momentum": 0.9},
+        "gradient_handlers": [{"type": "clip_norm", "max_norm": 0.58}],
+    }
+
+
+def lora(folder):
+    config = llama(folder) | {"activation_checkpointing": True, "checkpoint": {"export": "best"}}
+    config["model"]["lora"] = {"rank": 2}
+    return config
+
+
+def frozen(folder):
+    """The first stage has nothing to learn, Adagrad makes its state at once, and workers load."""
+    return mlp(folder) | {
+        "loaders": {"train": {"batch_size": 8, "num_workers": 1}},
+        "optimizer": {"type": "adagrad", "groups": [{"match": "0.*", "frozen": True}]},
+        "gradient_handlers": [{"type": "clip_value", "max_value": 0.02}],
+    }
+
+
+CONFIGS = {make.__name__: make for make in (mlp, llama, lora, frozen)}
+
+
+def train(folder, name, out, mode="ddp", **keys):
+    usual = {"stop": {"max_steps": STEPS}, "log": {"every_steps": 2}, "device": "cpu"}
+    config = CONFIGS[name](folder) | usual | {"parallel": mode} | keys
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ws.WeightsmithNote)
+        return ws.train(config, out=folder / out, quiet=True)
+
+
+def held_bytes(run):
+    def size(tensors):
+        own = (x.to_local() if hasattr(x, "to_local") else x for x in tensors if x is not None)
+        return sum({x.data_ptr(): x.nbytes() for x in (x.untyped_storage() for x in own)}.values())
+
+    entries = run.optimizers["main"].state_dict()["state"].values()
+    return {
+        "weights": size({*run.model.parameters(), *run._mode.module.parameters()}),
+        "gradients": size(x.grad for x in run.model.parameters()),
+        "state": size(x for entry in entries for x in entry.values()),
+    }
+
+
+def memory(folder, mode, out):
+    found = []
+    hook = runs.Call(on_step_end=lambda run: found.append(held_bytes(run)))
+    model = torch.nn.Sequential(*(torch.nn.Linear(a, 96) for a in [4] + [96] * 9))
+    keys = {"model": model, "optimizer": {}, "hooks": [hook], "evaluate": {"every_steps": 2}}
+    train(folder, "mlp", out, mode, stop={"max_steps": 3}, **keys)
+    return found[-1]
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __init__(self, count, start=0):
+        self.count, self.start = count, start
+
+    def __iter__(self):
+        return (runs.points(99)[self.start + n] for n in range(self.count))
+
+
+class Branching(torch.nn.Module):
+    """Few samples use `rare`, none uses `idle`, and `scale` has no axis."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.usual, self.rare, self.idle = (torch.nn.Linear(4, 3) for _ in range(3))
+        self.scale = torch.nn.Parameter(torch.tensor(1.0))
+        self.table = torch.nn.Embedding(2, 3, sparse=True)
+
+    def forward(self, x):
+        y = self.scale * self.usual(x) + self.table((x[:, 1] > 0).long())
+        return y + (x[:, :1] > 1) * self.rare(x) if (x[:, 0] > 1).any() else y
+
+
+class Scaled(torch.nn.Sequential):
+    def __init__(self):
+        torch.manual_seed(0)
+        super().__init__(*(torch.nn.Linear(4, 4) for _ in range(3)))
+        self.scale = torch.nn.Parameter(torch.tensor(1.0))
+
+    def forward(self, x):
+        return self.scale * super().forward(x)
+
+
+class Skipping(torch.nn.Sequential):
+    def forward(self, x):
+        return sum(x := layer(x) for layer in self)
+
+
+class Hungry(torch.nn.Linear):
+    """Asks for more memory than there is, half-way through a backward pass of many samples."""
+
+    def __init__(self, most):
+        torch.manual_seed(0)
+        super().__init__(4, 3)
+        self.most = most
+
+    def forward(self, x):
+        if len(x) > self.most and not self.training:
+            torch.empty(1 << 60, dtype=torch.uint8)
+        hidden = x @ self.weight.T
+        if len(x) > self.most:
+            hidden.register_hook(lambda _: torch.empty(1 << 60, dtype=torch.uint8))
+        return hidden + self.bias
+
+
+def unusual(rank):
+    """For each, a mode and the keys that replace the MLP's."""
+    plain = {"optimizer": {"type": "sgd", "lr": 0.1}, "gradient_handlers": []}
+    whole = {"loaders": {"train": {"batch_size": 8}}}
+    return {
+        "unused": ("zero", plain | {"model": Branching()}),
+        "scalar-fsdp": ("fsdp", {"model": Scaled()}),
+        "scalar-pipeline": ({"type": "pipeline", "policy": "by_time"}, {"model": Scaled()}),
+        "lbfgs": ("ddp", plain | {"optimizer": {"type": "lbfgs", "lr": 0.1, "max_iter": 2}}),
+        "hungry": ("ddp", whole | {"model": Hungry(1 if rank == 1 else 99)}),
+        "fp16": ("fsdp", plain | {"precision": "fp16"}),
+    }
+
+
+def endings(rank):
+    def streamed(stream):
+        task = {"type": "classification", "data": stream}
+        return {"task": task, "stop": {"max_epochs": 2}}
+
+    def only_here(act):
+        return {"hooks": [runs.Call(on_step_end=lambda run: rank == 1 == run.step and act(run))]}
+
+    layers = (torch.nn.Linear(4, 4) for _ in range(3))
+    sampler = torch.utils.data.DistributedSampler(runs.points(25))
+    return {
+        "hook": only_here(lambda run: run.stop("rank 1 had enough")),
+        "time": only_here(lambda run: time.sleep(1.5)) | {"stop": {"max_seconds": 1.5}},
+        "data": streamed(Stream(20 if rank == 2 else 40)),
+        "other stream": streamed(Stream(20, start=rank)),
+        "other order": {"loaders": {"train": {"sampler": sampler}}},
+        "other settings": {"seed": rank},
+        "lost samples": {"parallel": {"sampler": {"type": lambda dataset: [0]}}},
+        "no pipeline": {"model": Skipping(*layers), "parallel": "pipeline"},
+    }
+
+
+def main(folder):
+    rank, found = int(os.environ["RANK"]), {}
+    for number, mode in enumerate(MODES):
+        for name in CONFIGS:
+            run = train(folder, name, f"{name}-{mode}", mode)
+            found[f"{name}-{mode}"] = run.metrics
+        for name in "mlp", "llama":
+            # From one process's checkpoint, through two modes, to one that a process will finish.
+            for step, own in enumerate([mode, MODES[number - 1]], HALF_WAY + 1):
+                train(folder, name, f"resumed-{name}-{mode}", own, hooks=[runs.stop_at(step)])
+        found[f"memory-{mode}"] = memory(folder, mode, f"memory-{mode}")
+    for name, (mode, keys) in unusual(rank).items():
+        train(folder, "mlp", name, mode, **keys)
+    for name, keys in endings(rank).items():
+        try:
+            run = train(folder, "mlp", name, **keys)
+            found[name] = run.step, run.stop_reason
+        except ws.WeightsmithError as error:
+            found[name] = str(error)
+    (folder / f"rank-{rank}.json").write_text(json.dumps(found))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
