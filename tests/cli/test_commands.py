@@ -214,3 +214,11 @@ def test_inspect_compares_layers_and_warns_of_strangers(llamas, tmp_path):
     shown = tiny.command(*arguments)
     assert f"{x.norm():.3g} (" in shown.stdout
     assert shown.stderr == f"warning: {warning}\n"
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+def test_a_missing_gpu_is_refused_and_auto_does_without(recipe, tmp_path):
+    done = tiny.command("merge", recipe, tmp_path / "out", "--device", "cuda")
+    assert (done.returncode, "cuda" in done.stderr) == (2, True)
+    assert not (tmp_path / "out").exists()
+    assert tiny.command("merge", recipe, tmp_path / "out", "--device", "auto").returncode == 0

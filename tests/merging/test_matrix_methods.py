@@ -1,5 +1,7 @@
 """What the methods on whole matrices do beyond their formulas."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +10,7 @@ from hypothesis import strategies as st
 
 import tiny
 import weightsmith as ws
+from devices import DEVICES, computing_on
 from formulas import FORMULAS, projected_sum
 from weightsmith.merging.statistics import Kind, as_checkpoint
 from weightsmith.weights import linear_algebra
@@ -146,13 +149,15 @@ def stored(kind, tensors):
     return as_checkpoint(kind, ws.load(tensors))
 
 
+@pytest.mark.parametrize("device", [None, *DEVICES])
 @pytest.mark.parametrize("alpha", [1, 0.9])
-def test_regmean_solves_least_squares_and_averages_where_no_input_goes(alpha):
+def test_regmean_solves_least_squares_and_averages_where_no_input_goes(alpha, device):
     base, tuned = related({"w": (4, 6), "unused": (4, 6)}, count=2)
     inputs = np.random.default_rng(1).standard_normal((2, 30, 6)) * [1, 1, 1, 1, 1, 0]
     grams = [x.T @ x for x in inputs]
     statistics = [stored(Kind.GRAM, {"w": gram, "unused": 0 * gram}) for gram in grams]
-    got = values(ws.merge("regmean", tuned, base=base, statistics=statistics, alpha=alpha))
+    with computing_on(device) if device else nullcontext():
+        got = values(ws.merge("regmean", tuned, base=base, statistics=statistics, alpha=alpha))
     grams = [(alpha * x + (1 - alpha) * np.diag(np.diag(x)))[:5, :5] for x in grams]
     target = sum(model["w"][:, :5] @ gram for model, gram in zip(tuned, grams, strict=True))
     close(got["w"][:, :5], target @ np.linalg.inv(sum(grams)), atol=1e-6)

@@ -1,5 +1,7 @@
 """One suite, run over every method in the registry that needs no data."""
 
+import pickle
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,7 @@ from safetensors.torch import save_file
 
 import tiny
 import weightsmith as ws
+from devices import computing_on, every_device
 from formulas import FORMULAS, ranked
 from weightsmith.merging.methods import METHODS
 from weightsmith.merging.methods.matrices import MatrixMethod
@@ -162,6 +165,26 @@ def test_bytes_depend_on_neither_back_end_nor_threads_nor_blocks(
     ]
     for engine in engines:
         assert saved_bytes(merged(method, files, settings), tmp_path, **engine) == reference, engine
+
+
+@every_device
+@pytest.mark.parametrize(("method", "settings"), [*CASES, ("opcm", {})])
+def test_the_torch_back_end_gives_the_same_result(method, settings, device, files):
+    files = [ws.load(file).select("*", exclude="t2") for file in files]
+    settings = {**settings, "out_dtype": "float32"}
+    expected = merged(method, files, settings).state_dict()
+    with computing_on(device):
+        got = merged(method, files, settings).state_dict()
+    # Sums may be in another order, and matrices are factored by another library.
+    tolerance = 1e-4 if issubclass(METHODS[method], MatrixMethod) else 1e-6
+    torch.testing.assert_close(got, expected, rtol=0, atol=tolerance)
+
+
+@pytest.mark.parametrize(("method", "settings"), [*CASES, ("opcm", {})])
+def test_a_copy_for_another_process_gives_the_same_bytes(method, settings, tmp_path):
+    result = merged(method, make_models(ODD_SHAPES), settings)
+    copy = pickle.loads(pickle.dumps(result))
+    assert saved_bytes(copy, tmp_path) == saved_bytes(result, tmp_path)
 
 
 @duplicates_allowed

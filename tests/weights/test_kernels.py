@@ -4,6 +4,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from devices import DEVICES, torch_backend
 from formulas import ranked
 from weightsmith.weights import selection, statistics, steps, structure
 from weightsmith.weights.arrays import ArrayTensor
@@ -13,7 +14,7 @@ from weightsmith.weights.kernels.backend import named_backend
 from weightsmith.weights.kernels.native import native_backends
 from weightsmith.weights.sweeps import materialize
 
-BACKENDS = [named_backend("numpy"), *native_backends()]
+BACKENDS = [named_backend("numpy"), *native_backends(), *map(torch_backend, DEVICES)]
 every_backend = pytest.mark.parametrize("backend", BACKENDS, ids=lambda backend: backend.name)
 
 

@@ -24,6 +24,8 @@ class Keeper(Protocol):
     def key(self, tasks: Iterable[str], *parts: Any) -> str:
         """It covers those tasks' training and validation data. Models count by their weights."""
 
+    def has(self, key: str) -> bool: ...
+
     def value(self, key: str, compute: Callable[[], Any]) -> Kept:
         """For plain data."""
 

@@ -24,6 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--strict", action="store_true", help="treat warnings as errors")
     parser.add_argument("--seed", type=int, metavar="N", help="overrides the recipe's (default: 0)")
     shared.add_limits(parser)
+    shared.add_device(parser)
+    shared.add_ray(parser, "the weight files")
     shared.add_output(parser)
     parser.add_argument(
         "--shard-size", default="5GB", metavar="SIZE", help="largest weight file (default: 5GB)"
@@ -87,6 +89,7 @@ def _merge(options: argparse.Namespace) -> list[str]:
                 fsync=not options.no_fsync,
                 allow_nonfinite=options.allow_nonfinite,
                 progress=progress,
+                ray=options.ray,
             )
     stored = set(result.values())
     what = f"{counted(len(stored), 'tensor')}, {format_size(sum(x.nbytes for x in stored))}"

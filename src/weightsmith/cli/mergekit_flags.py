@@ -8,7 +8,7 @@ import re
 
 from weightsmith.cli.terminal import say
 
-_ON_CPU = "merging runs on the CPU, at about the speed of the disk"
+_ON_CPU = "most methods run at the speed of the disk; for one GPU, pass --device cuda"
 _STREAMED = "tensors are always streamed"
 _NO_COPY = "adapters are applied as the weights are read, in float32, with no copy on disk"
 _WRITES = "every thread writes its own blocks"
@@ -30,7 +30,6 @@ _IDLE_SWITCHES = {
     "tensor-intersection": _NAMES,
 }
 _IDLE_VALUES = {
-    ("--device",): _ON_CPU,
     ("--lora-merge-cache",): _NO_COPY,
     ("--lora-merge-dtype",): _NO_COPY,
     ("--write-threads",): _WRITES,
@@ -73,7 +72,7 @@ def apply(options: argparse.Namespace) -> None:
         if (given := getattr(options, name.replace("-", "_"))) is not None:
             idle[f"--{name}" if given else f"--no-{name}"] = reason
     for (flag, *_), reason in _IDLE_VALUES.items():
-        if getattr(options, flag[2:].replace("-", "_")) not in (None, "cpu"):
+        if getattr(options, flag[2:].replace("-", "_")) is not None:
             idle[flag] = reason
     for flag, reason in idle.items():
         say("note", f"{flag} has no effect here: {reason}.")

@@ -39,10 +39,26 @@ def add_limits(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_device(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--device",
+        help="cuda, cuda:N, mps or auto: compute there, by default within 2GB (default: cpu)",
+    )
+
+
+def add_ray(parser: argparse.ArgumentParser, spread: str) -> None:
+    parser.add_argument(
+        "--ray",
+        metavar="ADDRESS",
+        help=f"spread {spread} over a Ray cluster with shared storage: HOST:PORT, auto or local",
+    )
+
+
 def limits(options: argparse.Namespace) -> AbstractContextManager[object]:
     from weightsmith.weights import engine
 
-    return engine.limits(threads=options.threads, max_memory=options.max_memory)
+    device = getattr(options, "device", None)
+    return engine.limits(threads=options.threads, max_memory=options.max_memory, device=device)
 
 
 def add_output(parser: argparse.ArgumentParser) -> None:

@@ -30,13 +30,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="check all, estimate each merge's time and memory, and write nothing",
     )
     parser.add_argument("--quiet", "-q", action="store_true", help="show no progress and no notes")
+    shared.add_ray(parser, "the experts, merges and trials")
     shared.add_plugins(parser)
 
 
 def run(options: argparse.Namespace) -> None:
     out = options.out.expanduser()
     if not options.dry_run:
-        run_and_show(options.experiment, options.overrides, out, options.quiet)
+        run_and_show(options.experiment, options.overrides, out, options.quiet, options.ray)
         return
     with shared.importing_torch():
         from weightsmith.experiments.api import preview_experiment
@@ -44,12 +45,14 @@ def run(options: argparse.Namespace) -> None:
     show(preview_experiment(options.experiment, options.overrides, out))
 
 
-def run_and_show(experiment: str | Path, overrides: Sequence[str], out: Path, quiet: bool) -> None:
+def run_and_show(
+    experiment: str | Path, overrides: Sequence[str], out: Path, quiet: bool, ray: str | None = None
+) -> None:
     with shared.importing_torch():
         from weightsmith.experiments.api import run_experiment
         from weightsmith.reports.ranking import ranking
 
-    results = run_experiment(experiment, overrides, {}, out, quiet)
+    results = run_experiment(experiment, overrides, {}, out, quiet, ray)
     best = results.best and results[results.best].recipe
     model = [f"The model {results.best} is in {(out / best).parent}."] if best else []
     show([*ranking(results), "", *model, f"The report is {out / 'report.html'}."])

@@ -8,6 +8,8 @@ from pathlib import Path
 
 from weightsmith.errors import InputError
 
+loaded: dict[str, None] = {}  # in order, for other processes to import too
+
 
 def load_plugin(name: str) -> None:
     """`name` is a `.py` file, or a module that is installed or in the working directory."""
@@ -20,12 +22,14 @@ def load_plugin(name: str) -> None:
             raise InputError(f"There is no plugin file {name}.")
         folder, module = path.parent, path.stem
     # By its name, so that it can import its neighbours and a spawned worker can import it.
-    sys.path.insert(0 if is_file else len(sys.path), str(folder))
+    if str(folder) not in sys.path[: 1 if is_file else None]:
+        sys.path.insert(0 if is_file else len(sys.path), str(folder))
     try:
-        loaded = import_module(module)
+        imported = import_module(module)
     except ModuleNotFoundError as error:
         raise InputError(
             f"The plugin {name} cannot be imported: {error}. Install that, or give a .py file."
         ) from error
-    if is_file and Path(getattr(loaded, "__file__", "")).resolve() != path:
+    if is_file and Path(getattr(imported, "__file__", "")).resolve() != path:
         raise InputError(f"The plugin {name} has the name of another module. Rename the file.")
+    loaded[str(path) if is_file else name] = None

@@ -5,12 +5,15 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from weightsmith.cluster.connecting import connected
 from weightsmith.config.composing import Source
 from weightsmith.errors import InputError, Problems, WeightsmithNote, listing, warn
 from weightsmith.experiments.experts import Trainees
+from weightsmith.experiments.helping import Helper, spread
 from weightsmith.experiments.keys import Keys
 from weightsmith.experiments.reading import Experiment, read_experiment
 from weightsmith.experiments.running import Runner
@@ -26,22 +29,36 @@ def run(
     *overrides: str,
     out: str | os.PathLike[str],
     quiet: bool = False,
+    ray: str | None = None,
     **keys: Any,
 ) -> Results:
     """Train the experts, make each merge, score all, and write the results and a report to `out`.
 
     `experiment` is a YAML file or a mapping. `keys` are laid over it, and may be live objects; then
     come `overrides`. Stages whose inputs are as before are not run again. A merge that fails is in
-    the result's `failures`.
+    the result's `failures`. `ray` spreads the experts, merges and trials over a cluster:
+    `HOST:PORT`, `auto` or `local`.
     """
-    return run_experiment(experiment, overrides, keys, Path(out).expanduser(), quiet)
+    return run_experiment(experiment, overrides, keys, Path(out).expanduser(), quiet, ray)
 
 
 def run_experiment(
-    source: Source | None, overrides: Sequence[str], keys: dict[str, Any], folder: Path, quiet: bool
+    source: Source | None,
+    overrides: Sequence[str],
+    keys: dict[str, Any],
+    folder: Path,
+    quiet: bool,
+    ray: str | None = None,
 ) -> Results:
+    if os.environ.get("WORLD_SIZE", "1") != "1":
+        raise InputError("An experiment runs in one process, not under torchrun. Use --ray.")
     started, store = time.perf_counter(), Store(folder, quiet)
-    return Runner(read_experiment(source, overrides, keys), store, quiet).run(started)
+    runner = Runner(read_experiment(source, overrides, keys), store, quiet)
+    if ray is None:
+        return runner.run(started)
+    helper = Helper(source, overrides, keys, folder.absolute(), runner.fingerprint())
+    with connected(ray) as cluster:
+        return runner.run(started, partial(spread, cluster, helper, store))
 
 
 def preview_experiment(source: Source, overrides: Sequence[str], folder: Path) -> list[str]:

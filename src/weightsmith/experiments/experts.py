@@ -26,6 +26,7 @@ from weightsmith.reports.profile_files import PROFILE_FILES
 from weightsmith.reports.results import BASE, EXPERTS
 from weightsmith.tasks import TASKS
 from weightsmith.tasks.task import Task
+from weightsmith.text import file_name
 from weightsmith.training.api import check_training, run_training
 from weightsmith.training.folder import CHECKPOINTS, METRICS, MODEL
 from weightsmith.training.settings import TrainConfig, Training
@@ -126,7 +127,9 @@ class Trainee:
     def _publish(self, work: Path) -> None:
         self._refuse_strangers()
         with as_output_error(self.folder):
-            shutil.rmtree(old := self.store.cache / "replaced", ignore_errors=True)
+            shutil.rmtree(
+                old := self.store.cache / f"replaced-{file_name(self.name)}", ignore_errors=True
+            )
             self.folder.parent.mkdir(exist_ok=True)
             if self.folder.exists():
                 self.folder.rename(old)

@@ -24,7 +24,10 @@ class StoreKeeper:
         self._models: dict[str, tuple[Checkpoint, Any]] = {}
         self._counted: set[str] = set()
         self._earlier = 0.0
-        self.has_computed = False
+
+    @property
+    def has_computed(self) -> bool:
+        return not self._store.fresh.isdisjoint(self._counted)
 
     def clock(self) -> float:
         return time.perf_counter() + self._earlier
@@ -35,6 +38,9 @@ class StoreKeeper:
     def key_of_all(self) -> str:
         """Of all that has been used so far."""
         return self._store.key("tuning", sorted(self._counted))
+
+    def has(self, key: str) -> bool:
+        return self._store.record(key) is not None
 
     def value(self, key: str, compute: Callable[[], Any]) -> Kept:
         record = self._store.record(key)
@@ -54,8 +60,9 @@ class StoreKeeper:
             return {"value": facts, "hash": store.digest(load(path))}
 
         if key not in self._models:  # the same tensors each time, so that what is made of them is
-            found = store.model_at(path, key)
-            record = store.record(key) if found is not None else self._computed(key, write)
+            with store.alone(key):
+                found = store.model_at(path, key)
+                record = store.record(key) if found is not None else self._computed(key, write)
             self._count(key, record)
             self._models[key] = load(path), record["value"]
         return self._models[key]
@@ -66,7 +73,6 @@ class StoreKeeper:
         record |= {"seconds": self.clock() - started, "within": sorted(self._counted - before)}
         self._store.remember(key, record)
         self._counted.add(key)
-        self.has_computed = True
         return record
 
     def _count(self, key: str, record: dict[str, Any]) -> None:

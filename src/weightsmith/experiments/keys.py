@@ -44,6 +44,10 @@ class Keys:
             self._scored[name] = self._task(name, config.evaluate.split)
             self._trainings[name] = _training(config.training(entry.train), self._learnt[name])
 
+    def of_all(self) -> str:
+        """Of the settings and the data, for two machines to compare."""
+        return self._store.key(self._trainings, self._learnt, self._scored)
+
     def training(self, name: str, base: Checkpoint) -> str:
         """It leaves out the version: an upgrade must not cost anyone their experts."""
         return self._store.key(

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import json
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 from weightsmith.calibration.entries import listed, method_of
@@ -34,10 +34,14 @@ from weightsmith.reports.results import BASE, EXPERTS, ModelFacts, Results, Simi
 from weightsmith.tasks.outside import LmEval
 from weightsmith.tasks.task import Task
 from weightsmith.tuning.fusing import Fuser, Fusion
+from weightsmith.tuning.judging import TrialJob
 from weightsmith.weights.checkpoint import Checkpoint
 from weightsmith.weights.formats.side_files import SideFiles, content
 from weightsmith.weights.output.layout import RECIPE
-from weightsmith.weights.shelf import reusing
+from weightsmith.weights.shelf import Reuse, reusing
+
+# Has other processes call a `Runner`'s method with each item, on a kind of device.
+Spread = Callable[[Callable[..., Any], Sequence[Any], str], Iterator[tuple[Any, Any]]]
 
 
 class Runner:
@@ -51,6 +55,9 @@ class Runner:
         self._rows: dict[str, dict[str, Any]] = {}  # what is known of each besides its scores
         self._failures: dict[str, str] = {}
         self._ensembles: list[str] = []
+        self._taken: set[str] = set()  # the trained models that the pool has
+        self._spread: Spread | None = None
+        self._searching: tuple[str, Fuser, Reuse] | None = None  # that a worker last helped
 
     def preview(self) -> list[str]:
         return preview(self._check(), self._trainees)
@@ -62,23 +69,27 @@ class Runner:
         keeper = StoreKeeper(store, self._keys, {})
         return check(experiment, store, self._trainees, self._planner, keeper)
 
-    def run(self, started: float) -> Results:
-        experiment, store, tasks = self._experiment, self._store, self._bench.tasks
-        self._check()
+    def fingerprint(self) -> str:
+        return self._keys.of_all()
+
+    def run(self, started: float, spread: Spread | None = None) -> Results:
+        experiment, store = self._experiment, self._store
+        fusers, self._spread = self._check(), spread
         store.stages.append(StageTime(kind="check", name="", seconds=time.perf_counter() - started))
         with store.opened():
-            self._train()
-            heads = self._bench.heads(tasks, self._made_head)
-            self._score(BASE, self._models.base, heads)
-            for name in filter(self._models.__contains__, tasks):
-                self._score(EXPERTS, self._models[name], {name: heads[name]})
-            inputs = {name: self._mergeable(name) for name in experiment.models}
-            files = files_for_use(experiment, heads)
+            self._train_all()
+            self._elsewhere(Runner._make_head, list(self._bench.tasks))
+            given = [BASE, *filter(self._models.__contains__, self._heads)]
+            self._elsewhere(Runner._score_given, given, "Scored {}")
+            for name in given:
+                self._score_given(name)
+            inputs = self._inputs
+            # A search is led from here, and gives out its trials.
+            whole = [name for name, fuser in fusers.items() if not fuser.judge]
+            failed = self._elsewhere(Runner._try_row, whole, "Merged and scored {}")
             for name in experiment.merges:
-                try:
-                    self._make_row(name, inputs, heads, files)
-                except Exception as error:  # noqa: BLE001 - a plugin's method may raise anything
-                    self._fail(name, error)
+                if cause := failed.get(name) or self._try_row(name):
+                    self._fail(name, cause)
             write_results(results := self._results(inputs), store.folder)
         current = {store.place("merges", name) for name in experiment.merges}
         if old := sorted(set(store.folder.glob("merges/[!.]*")) - current):
@@ -88,21 +99,67 @@ class Runner:
             )
         return results
 
-    def _train(self) -> None:
-        for number, trainee in enumerate(self._trainees, 1):
-            base, what = self._models.base, f"{trainee.name} ({number} of {len(self._trainees)})"
-            if model := (cached := trainee.found(base)):
-                self._store.say(f"Already trained: {what}.")
-            else:
-                self._store.say(f"Training {what}.")
-                self._bench.release()
-                with blaming(trainee.name):
-                    model = trainee.train(self._models, self._quiet)
-            kind = "pretrain" if trainee.name == BASE else "train"
-            self._store.note(
-                kind, trainee.name, self._keys.training(trainee.name, base), bool(cached)
-            )
-            self._models._set(trainee.name, model)
+    def take_trained(self) -> None:
+        """Use the models that other processes have trained so far."""
+        for trainee in self._trainees:
+            if trainee.name not in self._taken and (model := trainee.found(self._models.base)):
+                self._taken.add(trainee.name)
+                self._models._set(trainee.name, model)
+
+    def _elsewhere(
+        self, stage: Callable[[Runner, Any], Any], items: Sequence[str], done: str = ""
+    ) -> dict[str, Any]:
+        """Have any cluster do a stage for each item, so that it is found done."""
+        results, config = {}, self._experiment.config
+        device = config.training({}).device if stage is Runner._train else config.evaluate.device
+        for item, results[item] in self._spread(stage, items, device) if self._spread else ():
+            if done and not results[item]:
+                self._store.say(
+                    f"{done.format(item)} on the cluster ({len(results)} of {len(items)})."
+                )
+        return results
+
+    def _train_all(self) -> None:
+        store, trainees = self._store, self._trainees
+        for kind in "pretrain", "train":
+            group = [x for x in trainees if (x.name == BASE) == (kind == "pretrain")]
+            base = self._models.base
+            pending = [x.name for x in group if not x.found(base)]
+            done = self._elsewhere(Runner._train, pending, "Trained {}")
+            for trainee in group:
+                what = f"{trainee.name} ({trainees.index(trainee) + 1} of {len(trainees)})"
+                if trainee.name not in done:
+                    store.say(
+                        f"{'Training' if trainee.name in pending else 'Already trained:'} {what}."
+                    )
+                self._train(trainee.name)
+                store.note(kind, trainee.name, self._keys.training(trainee.name, base))
+
+    def _train(self, name: str) -> None:
+        trainee = next(x for x in self._trainees if x.name == name)
+        if name in self._taken:
+            return
+        if not (model := trainee.found(self._models.base)):
+            self._bench.release()
+            with blaming(name):
+                model = trainee.train(self._models, self._quiet)
+        self._taken.add(name)
+        self._models._set(name, model)
+
+    @cached_property
+    def _heads(self) -> Heads:
+        return self._bench.heads(self._bench.tasks, self._made_head)
+
+    @cached_property
+    def _inputs(self) -> dict[str, Checkpoint]:
+        return {name: self._mergeable(name) for name in self._experiment.models}
+
+    @cached_property
+    def _files(self) -> SideFiles:
+        return files_for_use(self._experiment, self._heads)
+
+    def _make_head(self, name: str) -> None:
+        self._bench.heads([name], self._made_head)
 
     def _made_head(self, name: str) -> FittedHead:
         def make() -> bytes:
@@ -111,6 +168,12 @@ class Runner:
 
         data = self._store.data("head", name, self._keys.head(name), make)
         return FittedHead.from_bytes(data, f"The head for {name}")
+
+    def _score_given(self, name: str) -> None:
+        if name == BASE:
+            self._score(BASE, self._models.base, self._heads)
+        else:
+            self._score(EXPERTS, self._models[name], {name: self._heads[name]})
 
     def _score(self, row: str, checkpoint: Checkpoint, heads: Heads) -> None:
         self._observe(row, checkpoint, heads, partial(self._bench.scorer.use, checkpoint))
@@ -162,20 +225,46 @@ class Runner:
         write = partial(self._models.save, name, path, overwrite=True)
         return self._store.written_model("copy", name, self._keys.copy(checkpoint), path, write)[0]
 
-    def _make_row(
-        self, name: str, inputs: Mapping[str, Checkpoint], heads: Heads, files: SideFiles
-    ) -> None:
-        bench, keeper = self._bench, StoreKeeper(self._store, self._keys, heads)
-        fuser = self._planner.fuser(name, Lab(bench.scorer, heads, inputs, bench.seed), keeper)
+    def _try_row(self, name: str) -> str | None:
+        """Return why it failed, if it did."""
+        try:
+            self._make_row(name)
+        except Exception as error:  # noqa: BLE001 - a plugin's method may raise anything
+            return str(error) if isinstance(error, WeightsmithError) else repr(error)
+        return None
+
+    def _fuser(self, name: str) -> tuple[Fuser, StoreKeeper]:
+        bench, keeper = self._bench, StoreKeeper(self._store, self._keys, self._heads)
+        lab = Lab(bench.scorer, self._heads, self._inputs, bench.seed)
+        return self._planner.fuser(name, lab, keeper), keeper
+
+    def _make_row(self, name: str) -> None:
+        fuser, keeper = self._fuser(name)
         if fuser.method is with_data.Ensemble:
-            self._score_ensemble(name, fuser, heads)
+            self._score_ensemble(name, fuser, self._heads)
             return
+        if fuser.judge and self._spread:
+            fuser.judge.elsewhere = partial(self._give_out, self._spread, name)
         with reusing() if fuser.judge else nullcontext():
             fusion, seconds = self._fuse(name, fuser, keeper)
-            merged = self._merge(name, fusion, inputs, files)
+            merged = self._merge(name, fusion, self._inputs, self._files)
         self._rows[name] |= row_facts(fusion) | {"method": fuser.entry["merge_method"]}
         self._rows[name]["seconds"] += seconds
-        self._score(name, merged, heads)
+        self._score(name, merged, self._heads)
+
+    def _give_out(self, spread: Spread, name: str, trials: Sequence[TrialJob]) -> None:
+        jobs = [(name, trial) for trial in trials]
+        for _ in spread(Runner._try_trial, jobs, self._experiment.config.evaluate.device):
+            pass
+
+    def _try_trial(self, job: tuple[str, TrialJob]) -> None:
+        name, trial = job
+        if self._searching is None or self._searching[0] != name:
+            self._searching = name, self._fuser(name)[0], Reuse()
+        _, fuser, reuse = self._searching
+        assert fuser.judge is not None
+        with reusing(reuse):
+            fuser.judge.measure(trial)
 
     def _fuse(self, name: str, fuser: Fuser, keeper: StoreKeeper) -> tuple[Fusion, float]:
         started, fusion = keeper.clock(), fuser.fuse(name)
@@ -217,8 +306,7 @@ class Runner:
         }
         return checkpoint
 
-    def _fail(self, name: str, error: Exception) -> None:
-        cause = str(error) if isinstance(error, WeightsmithError) else repr(error)
+    def _fail(self, name: str, cause: str) -> None:
         if (folder := self._store.place("merges", name)).exists():
             cause += f" Do not use what is in {folder}."
         self._failures[name] = cause

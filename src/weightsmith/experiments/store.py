@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import fcntl
 import io
 import json
 import os
 import sys
 import time
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -32,6 +34,7 @@ from weightsmith.weights.output.writer import input_files
 
 FORMAT = 1  # of the cache. It is part of every key, so a new one only costs the work again.
 CACHE = ".cache-of-weightsmith"
+_PARTIAL = "partial-"
 _FOLDERS = "base", "experts", "inputs", "merges", REFINED, STATISTICS
 _OURS = *_FOLDERS, RESULTS_FILE, "results.csv", "report.html"
 
@@ -43,7 +46,9 @@ class Store:
         self.folder = folder
         self.cache = folder / CACHE
         self.stages: list[StageTime] = []
+        self.fresh: set[str] = set()  # the keys that were computed in this run, on any machine
         self._quiet = quiet
+        self._noted: set[str] = set()
         self._digests: dict[Checkpoint, str] = {}
         self._unsaved: dict[str, Any] | None = {}
         nearest = next(x for x in (folder, *folder.absolute().parents) if os.path.lexists(x))
@@ -59,9 +64,25 @@ class Store:
     @contextmanager
     def opened(self) -> Iterator[None]:
         with locked(self.folder, self.cache):
+            for left in self.cache.glob(f"{_PARTIAL}*"):
+                left.unlink(missing_ok=True)
             unsaved, self._unsaved = self._unsaved, None
             for key, record in (unsaved or {}).items():
                 self.remember(key, record)
+            yield
+
+    def join(self) -> None:
+        """Write to a store that another process has opened."""
+        self._unsaved = None
+
+    @contextmanager
+    def alone(self, key: str) -> Iterator[None]:
+        """Wait while another process works on this key."""
+        with as_output_error(self.folder):
+            file = (self.cache / f"{key}.lock").open("ab")
+        with file:
+            with suppress(OSError):  # some file systems have no locks
+                fcntl.lockf(file, fcntl.LOCK_EX)
             yield
 
     def place(self, kind: str, name: str) -> Path:
@@ -81,6 +102,7 @@ class Store:
         return None
 
     def remember(self, key: str, record: Any) -> None:
+        self.fresh.add(key)
         if self._unsaved is None:
             self._write(f"{key}.json", json.dumps(record).encode())
         else:
@@ -115,9 +137,10 @@ class Store:
                 return checkpoint if self.digest(checkpoint) == record["hash"] else None
         return None
 
-    def note(self, kind: str, name: str, key: str, cached: bool) -> float:
+    def note(self, kind: str, name: str, key: str) -> float:
         """List a stage that has a record, and return its seconds."""
-        record = self.record(key)
+        record, cached = self.record(key), key not in self.fresh or key in self._noted
+        self._noted.add(key)
         now, stage = library_versions(), {"kind": kind, "name": name, "cached": cached}
         other = {k: version for k, version in record["versions"].items() if now.get(k) != version}
         self.stages.append(StageTime.model_validate(record | stage | {"versions": other}))
@@ -135,7 +158,7 @@ class Store:
             hashing = time.perf_counter()
             digest = self.digest(load(path))
             self.finish(key, started + time.perf_counter() - hashing, hash=digest, spans=spans)
-        return cached or load(path), self.note(kind, name, key, cached is not None)
+        return cached or load(path), self.note(kind, name, key)
 
     def data(
         self, kind: str, name: str, key: str, make: Callable[[], bytes], afresh: bool = False
@@ -145,11 +168,11 @@ class Store:
         with suppress(OSError):
             found = None if afresh else (self.cache / key).read_bytes()
         record = self.record(key)
-        if not (cached := found is not None and (record or {}).get("hash") == key_of(found)):
+        if found is None or (record or {}).get("hash") != key_of(found):
             started = time.perf_counter()
             self._write(key, found := make())
             self.finish(key, started, hash=key_of(found))
-        self.note(kind, name, key, cached)
+        self.note(kind, name, key)
         return found or b""
 
     def join_stages(self, first: int) -> None:
@@ -163,7 +186,7 @@ class Store:
 
     def _write(self, name: str, data: bytes) -> None:
         with as_output_error(self.folder):
-            (partial := self.cache / "partial").write_bytes(data)
+            (partial := self.cache / f"{_PARTIAL}{uuid.uuid4().hex}").write_bytes(data)
             partial.replace(self.cache / name)
 
 

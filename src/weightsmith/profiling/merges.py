@@ -49,6 +49,8 @@ def merge_verdict(times: Mapping[str, float]) -> str:
     bound, whole = max((READING, COMPUTING, WRITING), key=times.__getitem__), sum(times.values())
     shares = sorted(((x / (whole or 1), name) for name, x in times.items()), reverse=True)
     parts = ", ".join(f"{name} {share:.0%}" for share, name in shares if share >= 0.005)
+    if not times[READING] and (largest := shares[0][1]) != bound:  # other processes did the work
+        return f"Mostly {largest}. Of the time: {parts}."
     if (largest := shares[0][1]) != bound:
         return f"Mostly {largest}, and then bound by {bound}. Of the time: {parts}."
     return f"Bound by {bound}. Of the time: {parts}."

@@ -58,10 +58,13 @@ def find_best(
     may_distil = has_inputs and "distill" not in calibrator.keys.model_fields_set  # as `false`
     searching = seconds if may_distil else seconds / _EXAMINING
 
-    def tried(line: Line, strides: int) -> Candidate:
+    def trial(line: Line, strides: int) -> tuple[dict[str, Any], Entry]:
         value = float(f"{line.start * _STRIDE**strides:.4g}")
         own = with_method(entry, line.method, **line.fixed, **{line.key: value})
-        return judge.glance({"method": line.method, line.key: value}, own)
+        return {"method": line.method, line.key: value}, own
+
+    def tried(line: Line, strides: int) -> Candidate:
+        return judge.glance(*trial(line, strides))
 
     def climbed(line: Line) -> Candidate:
         place = 0
@@ -72,12 +75,15 @@ def find_best(
                 place += direction
         return tried(line, place)
 
-    started = []
-    for line in lines(len(calibrator.experts), has_inputs):
+    started, promising = [], list(lines(len(calibrator.experts), has_inputs))
+    judge.foresee(trial(line, 0)[1] for line in promising)
+    for line in promising:
         if judge.seconds < _TRYING * searching or all(x.failure for x in judge.candidates):
             started.append((tried(line, 0).figure, line))
     started.sort(key=lambda pair: -pair[0])
+    judge.foresee(trial(line, strides)[1] for _, line in started[:_TUNED] for strides in (1, -1))
     finalists = [climbed(line) for _, line in started[:_TUNED]]
+    judge.foresee((x.entry for x in finalists), in_full=True)
     spent = 0.0  # on scoring one in full
     for candidate in sorted(finalists, key=lambda x: -x.figure):
         if not spent or judge.seconds + spent < _EXAMINING * searching:

@@ -36,8 +36,8 @@ _REFUSED: dict[type, tuple[str, ...]] = {
     GreedySoup: ("search",),
 }
 _UNUSED: dict[type, set[str]] = {  # keys of `tuning`
-    Auto: {"sampler", "trials"},
-    GreedySoup: {"sampler", "trials", "seconds"},
+    Auto: {"sampler", "trials", "at_once"},
+    GreedySoup: {"sampler", "trials", "at_once", "seconds"},
 }
 
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -38,6 +39,11 @@ class Candidate:
         return next(x for x in (self.early, self.score, -math.inf) if x is not None)
 
 
+class TrialJob(NamedTuple):
+    entry: Entry
+    samples: int | None
+
+
 class _ObjectiveError(Exception):
     """It may not happen again, so unlike other failures it is not kept."""
 
@@ -57,6 +63,8 @@ class Judge:
         self._has_measured = False
         self.candidates: list[Candidate] = []
         self.seconds = 0.0
+        self.elsewhere: Callable[[Sequence[TrialJob]], None] | None = None  # a cluster's workers
+        self._given_out: set[str] = set()
         self._metrics: list[str] = []
         if not self._tasks and not tuning.objective:
             raise InputError(
@@ -76,6 +84,23 @@ class Judge:
         largest = max(self.sizes.values(), default=0)
         samples = max(largest // _EARLY_SHARE, _FEWEST_EARLY)
         return samples if 2 * samples <= largest else None
+
+    def foresee(self, entries: Iterable[Entry], in_full: bool = False) -> None:
+        """Have any cluster score these now. They count only once they are asked for."""
+        samples = None if in_full else self.early_samples
+        jobs = {}
+        for job in (TrialJob(x, samples or self._tuning.samples) for x in entries):
+            with suppress(InputError):  # it is told at its turn
+                if self.elsewhere and not self._calibrator.keeper.has(key := self._key(job)):
+                    jobs[key] = job
+        if self.elsewhere and jobs:
+            self.elsewhere(list(jobs.values()))
+            self._given_out.update(jobs)
+
+    def measure(self, job: TrialJob) -> None:
+        """For another process's search."""
+        self.candidates[:] = [candidate := Candidate({}, job.entry)]
+        self._tried(candidate, job.samples)
 
     def glance(self, values: dict[str, Any], entry: Entry) -> Candidate:
         """Score a new candidate on the subsample, if there is one."""
@@ -145,10 +170,13 @@ class Judge:
         own = self._tuning.objective, self._tuning.samples, self._tasks
         return *own, keys.calibration, keys.batchnorm
 
+    def _key(self, job: TrialJob) -> str:
+        return self._calibrator.key("trial", job.entry, job.samples, *self._settings())
+
     def _tried(self, candidate: Candidate, samples: int | None) -> float | None:
-        calibrator, entry = self._calibrator, candidate.entry
+        entry = candidate.entry
         try:
-            key = calibrator.key("trial", entry, samples, *self._settings())
+            key = self._key(TrialJob(entry, samples))
         except InputError as error:  # as where weights sum to zero
             candidate.failure = str(error)
             return None
@@ -163,7 +191,8 @@ class Judge:
     def _noted(
         self, candidate: Candidate, key: str, use: Callable[[], Checkpoint], samples: int | None
     ) -> float | None:
-        is_new = False
+        is_new = key in self._given_out
+        self._has_measured |= is_new
 
         def measure() -> dict[str, Any]:
             nonlocal is_new

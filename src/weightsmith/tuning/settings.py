@@ -59,6 +59,12 @@ class Sampler(Choice):
 class Tuning(Block):
     sampler: Sampler | None = None
     trials: int | None = Field(default=None, ge=1, le=MOST_TRIALS)
+    at_once: int | None = Field(
+        default=None,
+        ge=1,
+        le=MOST_TRIALS,
+        description="Trials that are proposed together, and that a cluster runs side by side.",
+    )
     seconds: PositiveFloat | None = None
     samples: PositiveInt | None = Field(
         default=None, description="Validation samples of each task, at most."

@@ -17,6 +17,7 @@ def greedy_soup(entry: Entry, models: Mapping[str, Any], judge: Judge) -> Candid
         return candidate
 
     alone = {name: soup([name]) for name in models}
+    judge.foresee((x.entry for x in alone.values()), in_full=True)
     first, *others = sorted(models, key=lambda name: -judge.examine(alone[name]))
     judge.best()  # fails if none has a score
     chosen, best = [first], alone[first]

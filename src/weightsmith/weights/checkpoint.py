@@ -86,17 +86,19 @@ class Checkpoint(Mapping[str, LazyTensor]):
         fsync: bool = True,
         allow_nonfinite: bool = False,
         progress: Callable[[int, int], None] | None = None,
+        ray: str | None = None,
     ) -> Path:
         """Write safetensors and the side files to a folder, which appears whole or not at all.
 
-        `progress` is called with the bytes written so far and in all, from any thread.
+        `progress` is called with the bytes written so far and in all, from any thread. `ray`
+        spreads the weight files over a cluster: `HOST:PORT`, `auto` or `local`.
         """
         from weightsmith.weights.engine import configured
         from weightsmith.weights.output.writer import write_checkpoint
 
         out = Path(folder).expanduser()
         with configured(check_finite=not allow_nonfinite):
-            write_checkpoint(self, out, overwrite, shard_size, fsync, progress)
+            write_checkpoint(self, out, overwrite, shard_size, fsync, progress, ray)
         return out
 
     def load_into(

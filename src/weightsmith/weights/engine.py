@@ -15,7 +15,7 @@ from weightsmith.config.sizes import format_size, parse_size
 from weightsmith.errors import InputError, counted, warn
 from weightsmith.profiling.machine import usable_cores
 from weightsmith.weights.dtypes import Array
-from weightsmith.weights.kernels.backend import Backend, default_backend
+from weightsmith.weights.kernels.backend import Backend, default_backend, device_backend
 from weightsmith.weights.workers import Item, Result, Workers
 
 Value = TypeVar("Value")
@@ -23,6 +23,9 @@ Value = TypeVar("Value")
 RESERVED_BYTES = 64_000_000  # the interpreter, the libraries and the plan
 SMALLEST_SHARE = 8_000_000  # of one thread
 LARGEST_SHARE = 64_000_000  # more would not be faster
+# A device needs large blocks, and a thread each to read, to compute and to write.
+_ON_A_DEVICE = {"largest_share": 1_000_000_000, "usual_threads": 3}
+_DEVICE_MEMORY = 2_000_000_000
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,8 @@ class Settings:
     max_memory: int = 256_000_000
     is_limit_given: bool = False
     backend: Backend | None = None
+    largest_share: int = LARGEST_SHARE
+    usual_threads: int | None = None  # by default one for each usable core
     # Results depend on neither of these.
     block_bytes: int = 16 << 20  # of the buffers that Python fills or reads between kernel calls
     chunk_bytes: int = 1 << 20  # of those that a kernel moves to and from files, within the cache
@@ -56,15 +61,27 @@ def configured(**changes: Any) -> AbstractContextManager[Settings]:
     return _set(_settings, replace(_settings.get(), **changes))
 
 
+def current_settings() -> Settings:
+    return _settings.get()
+
+
 def limits(
-    *, threads: int | None = None, max_memory: int | str | None = None
+    *, threads: int | None = None, max_memory: int | str | None = None, device: str | None = None
 ) -> AbstractContextManager[object]:
     """Limit the threads and the memory of whatever is computed within a `with` block.
 
     By default there is a thread for each usable core, and 256 MB, of which 64 MB are counted for
     Python itself. Tensors that the caller asks for, or already holds, come on top.
+
+    With `device` (`cuda`, `cuda:N`, `mps` or `auto`), torch computes there. The limit then holds
+    for the host and for the device, and is 2 GB by default.
     """
-    changes = {}
+    changes: dict[str, Any] = {}
+    if device is not None:
+        changes["backend"] = backend = device_backend(str(device))
+        changes |= _ON_A_DEVICE if backend else {}
+        if backend and not _settings.get().is_limit_given:
+            changes["max_memory"] = _DEVICE_MEMORY
     if threads is not None:
         if threads < 1:
             raise InputError(f"The number of threads must be at least 1, not {threads}.")
@@ -94,9 +111,10 @@ class Engine:
         self.settings = settings
         self.backend = settings.backend or default_backend()
         self.budget = settings.max_memory - RESERVED_BYTES
-        self.threads = min(settings.threads or usable_cores(), self.budget // SMALLEST_SHARE)
+        threads = settings.threads or settings.usual_threads or usable_cores()
+        self.threads = min(threads, self.budget // SMALLEST_SHARE)
         # Half of a thread's share is for its blocks, and half for its tensor's statistics.
-        self.share = min(self.budget // 2 // self.threads, LARGEST_SHARE // 2)
+        self.share = min(self.budget // 2 // self.threads, settings.largest_share // 2)
         self.workers = Workers(self.threads)
         self._arenas = threading.local()
         self._oversize = threading.RLock()
@@ -205,6 +223,9 @@ class Once(Generic[Value]):
         self._lock = threading.Lock()
         self._result: list[Value] = []
         self._waiting: set[Workers] = set()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Once, (None,), {"_compute": self._compute, "_result": self._result}
 
     def get(self) -> Value:
         while not self._result:

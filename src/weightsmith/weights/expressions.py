@@ -50,9 +50,14 @@ class Deferred(Expression):
         dtype: DType,
         inputs: Sequence[LazyTensor],
         build: Callable[[], LazyTensor],
+        prepare: Callable[[], object] | None = None,
     ) -> None:
         super().__init__(shape, dtype, inputs)
-        self._build = build
+        self._build, self._prepare = build, prepare
+
+    def prepare(self) -> None:
+        if self._prepare:
+            self._prepare()
 
     def resolve(self) -> LazyTensor:
         return remembered(self, self._build)

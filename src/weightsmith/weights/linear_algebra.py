@@ -10,6 +10,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from weightsmith.weights.array_libraries import (
+    library,
+    like,
+    widened,
+    zeros,
+)
 from weightsmith.weights.dtypes import Array
 
 _SMALLEST = 2e-6  # of the largest singular value
@@ -25,7 +31,8 @@ class Factors(NamedTuple):
     right: Array
 
     def matrix(self) -> Array:
-        return np.asarray((self.left * self.values) @ self.right.T)
+        product: Array = (self.left * self.values) @ self.right.T
+        return product
 
 
 def leading(matrix: Array, floor: float = 0, count: int | None = None) -> Factors:
@@ -36,18 +43,18 @@ def leading(matrix: Array, floor: float = 0, count: int | None = None) -> Factor
     if sketch := _of_low_rank(matrix, floor):
         left, values, right = leading(sketch[1], floor, count)
         return Factors(sketch[0] @ left, values, right)
-    values, right = (x.astype(matrix.dtype) for x in _spectrum(matrix, floor, count))
+    values, right = (like(x, matrix) for x in _spectrum(matrix, floor, count))
     return Factors(matrix @ (right / values), values, right)
 
 
 def orthonormal(vectors: Array) -> Array:
     """The nearest matrix whose columns are orthonormal, or as many of them as can be."""
     values, right = _spectrum(vectors, 0, None)
-    return np.asarray(vectors @ ((right / values) @ right.T).astype(vectors.dtype))
+    return vectors @ like((right / values) @ right.T, vectors)
 
 
 def joined(parts: list[Factors]) -> Factors:
-    return Factors(*map(np.hstack, zip(*parts, strict=True)))
+    return Factors(*map(library(parts[0].values).hstack, zip(*parts, strict=True)))
 
 
 def factoring_operations(rows: int, columns: int) -> float:
@@ -57,29 +64,30 @@ def factoring_operations(rows: int, columns: int) -> float:
 
 
 def _spectrum(matrix: Array, floor: float, count: int | None) -> tuple[Array, Array]:
-    gram = np.zeros((matrix.shape[1],) * 2)
+    xp, gram = library(matrix), zeros((matrix.shape[1],) * 2, widened(matrix[:0]))
     for start in range(0, len(matrix), _BLOCK):
         block = matrix[start : start + _BLOCK]
-        if not (is_used := block.any(axis=1)).all():  # as most of an embedding's change is not
+        if not (is_used := block.any(1)).all():  # as most of an embedding's change is not
             block = block[is_used]
-        block = block.astype(np.float64)
+        block = widened(block)
         gram += block.T @ block
-    squares, vectors = np.linalg.eigh(gram)
-    values = np.sqrt(np.maximum(squares[::-1], 0))
-    rank = np.count_nonzero(values > max(floor, _SMALLEST * values.max(initial=0)))
-    return values[:rank][:count], vectors[:, ::-1][:, :rank][:, :count]
+    squares, vectors = xp.linalg.eigh(gram)
+    values = xp.sqrt(xp.flip(squares, [0]).clip(0))
+    rank = int(xp.count_nonzero(values > max(floor, _SMALLEST * float(values[:1].sum()))))
+    return values[:rank][:count], xp.flip(vectors, [1])[:, :rank][:, :count]
 
 
 def _of_low_rank(matrix: Array, floor: float) -> tuple[Array, Array] | None:
     """An orthonormal basis and the matrix in it, if a random sketch misses only rounding."""
     if (side := matrix.shape[1]) < _SKETCHED_FROM:
         return None
-    probes = np.random.default_rng(0).standard_normal((side, _SKETCH)).astype(matrix.dtype)
-    basis = np.linalg.qr(matrix @ probes)[0]
+    probes = like(np.random.default_rng(0).standard_normal((side, _SKETCH)), matrix)
+    linalg = library(matrix).linalg
+    basis = linalg.qr(matrix @ probes)[0]
     within, missed = basis.T @ matrix, 0.0
-    allowed = 2 * floor * math.sqrt(side) + _SMALLEST * np.linalg.norm(within)
+    allowed = 2 * floor * math.sqrt(side) + _SMALLEST * float(linalg.norm(within))
     for start in range(0, len(matrix), _BLOCK):
         rest = matrix[start : start + _BLOCK] - basis[start : start + _BLOCK] @ within
-        if (missed := math.hypot(missed, np.linalg.norm(rest))) > allowed:
+        if (missed := math.hypot(missed, float(linalg.norm(rest)))) > allowed:
             return None
     return basis, within

@@ -47,19 +47,19 @@ class Shelf:
             return len(self._starts) - 1
 
 
-class _Reuse:
+class Reuse:
     def __init__(self) -> None:
         self.shelf, self.places = Shelf(), dict[Hashable, int]()
         self.room = shutil.disk_usage(tempfile.gettempdir()).free // 4
 
 
-_reuse: ContextVar[_Reuse | None] = ContextVar("reuse", default=None)
+_reuse: ContextVar[Reuse | None] = ContextVar("reuse", default=None)
 
 
 @contextmanager
-def reusing() -> Iterator[None]:
+def reusing(earlier: Reuse | None = None) -> Iterator[None]:
     """For many merges of the same inputs, which must not change within the block."""
-    token = _reuse.set(_reuse.get() or _Reuse())
+    token = _reuse.set(earlier or _reuse.get() or Reuse())
     try:
         yield
     finally:

@@ -47,7 +47,8 @@ class Sweep:
         self._readers = {index: x.open() for index, x in enumerate(sources, len(sinks))}
         backend = named_backend("numpy") if program.real.itemsize == 8 else engine.backend
         self._bind = backend.compile(program)
-        self._scratch_bytes = backend.scratch_bytes(program)
+        room = engine.share // 4  # a source may run a sweep of its own, in the same share
+        self._scratch_bytes = backend.scratch_bytes(program, room)
         ends = [(0, into), *self._readers.items()] if backend.moves_data else []
         self._files = {index: end for index, end in ends if isinstance(end, Extent)}
 
@@ -55,7 +56,6 @@ class Sweep:
         purpose = f"Working on rows of {program.row:,} elements from {len(sources)} tensors"
         engine.require(sum(sizes) + self._scratch_bytes, purpose)
         moved = sum(sizes[index] for index in self._files)
-        room = engine.share // 4  # a source may run a sweep of its own, in the same share
         self.block_size = self._fitting(min(engine.settings.block_bytes, room), sum(sizes) - moved)
         self._chunk_size = self._fitting(min(engine.settings.chunk_bytes, room), moved)
 

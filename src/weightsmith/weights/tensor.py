@@ -52,6 +52,9 @@ class LazyTensor(ABC):
     def open(self) -> Reader:
         """Do whatever must come before reading. What that holds goes when the reader does."""
 
+    def prepare(self) -> None:  # noqa: B027
+        """Compute what it shares with other tensors, so that copies in other processes need not."""
+
     def numpy(self) -> Array:
         """The values as a new array. bfloat16 and FP8, which NumPy lacks, become float32."""
         from weightsmith.weights.sweeps import materialize

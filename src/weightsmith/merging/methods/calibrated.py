@@ -7,8 +7,16 @@ from pydantic import Field
 
 from weightsmith.merging.methods.method import Inputs, Method, PerModel
 from weightsmith.merging.statistics import Kind
+from weightsmith.weights.array_libraries import (
+    library,
+    on_host,
+    set_diagonal,
+    widened,
+    zeros,
+)
 from weightsmith.weights.arrays import ArrayTensor
 from weightsmith.weights.dtypes import Array
+from weightsmith.weights.engine import current_engine
 from weightsmith.weights.shelf import reused
 from weightsmith.weights.steps import total, unrounded, weighted_sum
 from weightsmith.weights.tensor import LazyTensor
@@ -80,18 +88,22 @@ class RegMean(_Calibrated):
         side, size = first.tensor.shape[0], mean.size
         deltas = part_readers([delta - mean for delta in inputs.deltas])
         each_gram = part_readers([x.tensor for x in inputs.statistics])
+        placed = current_engine().backend.placed
         with turn(self.cost(inputs), "Solving for it"):
-            grams, target = np.zeros((side, side)), np.zeros((side, size // side))
+            wide = widened(placed(np.zeros(0, np.float32)))
+            grams, target = zeros((side, side), wide), zeros((side, size // side), wide)
             for weight, read_delta, read_gram in zip(self.weight, deltas, each_gram, strict=True):
-                gram, delta = read_gram(0, side**2).reshape(side, side), read_delta(0, size)
-                diagonal = np.multiply(gram.diagonal(), weight, dtype=np.float64)
-                gram = np.multiply(gram, weight * self.alpha, dtype=np.float64)
-                np.fill_diagonal(gram, diagonal)
+                gram = widened(placed(read_gram(0, side**2))).reshape(side, side)
+                diagonal = gram.diagonal() * weight
+                gram *= weight * self.alpha
+                set_diagonal(gram, diagonal)
                 grams += gram
+                delta = widened(placed(read_delta(0, size)))
                 delta = (
                     delta.reshape(side, -1) if first.is_transposed else delta.reshape(-1, side).T
                 )
                 target += gram @ delta
-            np.fill_diagonal(grams, grams.diagonal() + (_RIDGE * grams.diagonal().mean() or 1))
-            solved = np.linalg.solve(grams, target).astype(unrounded(mean).dtype.storage)
+            set_diagonal(grams, grams.diagonal() + (_RIDGE * float(grams.diagonal().mean()) or 1))
+            solved = on_host(library(grams).linalg.solve(grams, target))
+            solved = solved.astype(unrounded(mean).dtype.storage)
         return np.ascontiguousarray(solved if first.is_transposed else solved.T).reshape(shape)

@@ -13,6 +13,12 @@ from pydantic import Field
 from weightsmith.config.choices import Choice
 from weightsmith.merging.methods.matrices import Deltas, Embeddings, MatrixMethod
 from weightsmith.merging.methods.method import Inputs, Method
+from weightsmith.weights.array_libraries import (
+    library,
+    on_host,
+    widened,
+    zeros,
+)
 from weightsmith.weights.dtypes import Array
 from weightsmith.weights.engine import current_engine
 from weightsmith.weights.linear_algebra import leading
@@ -23,6 +29,7 @@ from weightsmith.weights.sweeps import split
 from weightsmith.weights.tensor import LazyTensor
 
 _ROWS = 192  # that are optimised together, within the cache
+_ROWS_ON_A_DEVICE = 2048
 _BETAS, _EPSILON = (0.9, 0.999), 1e-8  # Adam's
 
 
@@ -45,35 +52,36 @@ class Wudi(MatrixMethod):
 
     def combine(self, deltas: Deltas) -> Array:
         start = deltas.total()
-        curvature, slope = np.zeros((deltas.shape[1],) * 2, start.dtype), np.zeros_like(start)
+        blocks = split(range(len(start)), _ROWS if library(start) is np else _ROWS_ON_A_DEVICE)
+        curvature, slope = zeros((deltas.shape[1],) * 2, start), zeros(deltas.shape, start)
         for matrix in deltas:
-            if square := np.einsum("ij,ij->", matrix, matrix, dtype=np.float64):
-                gram = matrix.T @ matrix * float(2 / square)
+            if square := sum(float((widened(matrix[x.start : x.stop]) ** 2).sum()) for x in blocks):
+                gram = matrix.T @ matrix * (2 / square)
                 curvature += gram
                 slope += (start - matrix) @ gram
 
         def descend(rows: range) -> Array:
             return self._descended(slope[rows.start : rows.stop], curvature)
 
-        blocks = split(range(len(start)), _ROWS)
         for rows, moved in zip(blocks, deltas.turn.map(descend, blocks), strict=True):
             start[rows.start : rows.stop] += moved
         return start
 
     def _descended(self, slope: Array, curvature: Array) -> Array:
         """Rows do not affect each other. The moments are kept without their `1 - β`."""
-        moved, mean, square, scratch = (np.zeros(slope.shape, slope.dtype) for _ in range(4))
+        moved, mean, square, scratch = (zeros(slope.shape, slope) for _ in range(4))
+        xp = library(slope)
         for step in range(1, self.steps + 1):
             first, second = ((1 - beta) / (1 - beta**step) for beta in _BETAS)
-            np.matmul(moved, curvature, out=scratch)
+            xp.matmul(moved, curvature, out=scratch)
             scratch += slope
             mean *= _BETAS[0]
             mean += scratch
             square *= _BETAS[1]
-            square += np.square(scratch, out=scratch)
-            np.sqrt(square, out=scratch)
+            square += xp.square(scratch, out=scratch)
+            xp.sqrt(square, out=scratch)
             scratch += _EPSILON / math.sqrt(second)
-            np.divide(mean, scratch, out=scratch)
+            xp.divide(mean, scratch, out=scratch)
             scratch *= self.lr * first / math.sqrt(second)
             moved -= scratch
             if not step % 32:
@@ -106,12 +114,17 @@ class Opcm(MatrixMethod):
     )
     earlier: int = Field(1, ge=1, description="How many experts the first model holds.")
 
+    def prepare(self, inputs: Inputs) -> None:
+        if self.scaling is Scaling.NORM:
+            inputs.whole_model.statistic(_sums_and_scale)
+
     def merge(self, inputs: Inputs) -> LazyTensor:
         if self.scaling is Scaling.ROOT:
             count = self.earlier + len(inputs.models) - 1
             return inputs.from_base(self.lambda_ / math.sqrt(count) * self.summed(inputs))
         sums, scale = inputs.whole_model.statistic(_sums_and_scale)
-        return inputs.from_base(self.lambda_ * scale * sums[inputs])
+        total = sums[inputs] if inputs in sums else unrounded(self.summed(inputs))
+        return inputs.from_base(self.lambda_ * scale * total)
 
     def summed(self, inputs: Inputs) -> LazyTensor:
         weights = self.weight[0] * math.sqrt(self.earlier), *self.weight[1:]
@@ -121,16 +134,22 @@ class Opcm(MatrixMethod):
         return weighted_sum(inputs.deltas, self.weight)
 
     def combine(self, deltas: Deltas) -> Array:
-        total = next(matrices := iter(deltas))
+        xp = library(total := next(matrices := iter(deltas)))
         for matrix in matrices:
             left, values, right = leading(total, deltas.floor_of_total)
-            sums = np.cumsum(values, dtype=np.float64)
-            count = np.count_nonzero(sums <= self.alpha * values.sum(dtype=np.float64))
+            sizes = on_host(values).astype(np.float64)
+            count = int(np.count_nonzero(sizes.cumsum() <= self.alpha * sizes.sum()))
             turned = matrix @ right
             block = left[:, :count] @ (left[:, :count].T @ turned[:, :count])
-            diagonal = left[:, count:] * np.einsum("ij,ij->j", left[:, count:], turned[:, count:])
-            total += matrix - np.hstack([block, diagonal]) @ right.T
+            diagonal = left[:, count:] * xp.einsum("ij,ij->j", left[:, count:], turned[:, count:])
+            total += matrix - xp.hstack([block, diagonal]) @ right.T
         return total
+
+
+class _Spooled(dict[Inputs, LazyTensor]):
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        """Another process cannot read the temporary file, and finds none of them."""
+        return dict, ()
 
 
 def _sums_and_scale(
@@ -151,4 +170,4 @@ def _sums_and_scale(
             counts.setdefault(owner, 1 if number else own[inputs].earlier)
     mean = sum(math.sqrt(squares[x]) * count for x, count in counts.items()) / sum(counts.values())
     norm = math.sqrt(sum(each[0] for _, each in found.values()))
-    return {inputs: total for inputs, (total, _) in found.items()}, mean / (norm or 1)
+    return _Spooled({inputs: total for inputs, (total, _) in found.items()}), mean / (norm or 1)

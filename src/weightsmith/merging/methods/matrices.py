@@ -14,8 +14,12 @@ from pydantic import Field
 
 from weightsmith.errors import NonFiniteError
 from weightsmith.merging.methods.method import Inputs, Method, PerModel
+from weightsmith.weights.array_libraries import (
+    on_host,
+)
 from weightsmith.weights.arrays import ArrayTensor
 from weightsmith.weights.dtypes import Array, DType, promote
+from weightsmith.weights.engine import current_engine
 from weightsmith.weights.linear_algebra import factoring_operations
 from weightsmith.weights.roles import is_embedding
 from weightsmith.weights.shelf import reused
@@ -73,7 +77,7 @@ class MatrixMethod(Method):
 
     @abstractmethod
     def combine(self, deltas: Deltas) -> Array:
-        """There is one at least."""
+        """There is one at least. They may be on a device, so use `array_libraries` on them."""
 
     def merge(self, inputs: Inputs) -> LazyTensor:
         return inputs.from_base(self.lambda_ * self.delta(inputs))
@@ -135,7 +139,8 @@ class MatrixMethod(Method):
         is_coarse = any(inputs.models[n].dtype.itemsize < 4 for n in used)
 
         def read(reader: Callable[[int, int], Array], number: int) -> Array:
-            matrix = reader(number * size, size).reshape(rows, columns)
+            matrix = current_engine().backend.placed(reader(number * size, size))
+            matrix = matrix.reshape(rows, columns)
             return matrix.T if inputs.is_transposed else matrix
 
         with turn(self.cost(inputs), "Merging it whole") as own:
@@ -145,5 +150,5 @@ class MatrixMethod(Method):
                 matrices = [partial(read, reader, number) for reader in readers]
                 weights, identity = [self.weight[n] for n in used], (inputs.identity, number, *used)
                 deltas = Deltas(matrices, weights, out.shape, floor, is_coarse, own, identity)
-                out[...] = self.combine(deltas)
+                out[...] = on_host(self.combine(deltas))
         return result.reshape(inputs.base.shape)

@@ -44,6 +44,10 @@ class WholeModel:
         once = known.setdefault(compute, once)
         return once.get()
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy in another process has the values of this moment, so none of them is live."""
+        return {"members": self.members, "_statistics": self._statistics, "_is_live": False}
+
     @cached_property
     def _is_live(self) -> bool:
         tensors = [x for _, inputs in self.members for x in inputs.with_base]
@@ -101,6 +105,9 @@ class Method(Spec):
     @abstractmethod
     def merge(self, inputs: Inputs) -> LazyTensor:
         """Called once the tensor is needed, so it may take statistics. There is a model or more."""
+
+    def prepare(self, inputs: Inputs) -> None:
+        """Take any statistic of the whole model, so that a cluster's workers are given it."""
 
     def cost(self, inputs: Inputs) -> Cost:
         """What it needs to work on this tensor whole, if it does. It reads nothing."""

@@ -10,6 +10,11 @@ from pydantic import Field
 
 from weightsmith.errors import warn
 from weightsmith.merging.methods.matrices import Deltas, MatrixMethod
+from weightsmith.weights.array_libraries import (
+    library,
+    like,
+    nth_smallest,
+)
 from weightsmith.weights.dtypes import Array
 from weightsmith.weights.linear_algebra import (
     Factors,
@@ -31,13 +36,13 @@ def _untangled(deltas: Deltas, parts: list[Factors]) -> Factors:
 
 def _levelled(deltas: Deltas, factors: Factors) -> Array:
     values = factors.values
-    mean = values.mean() if len(values) else 0
+    mean = float(values.mean()) if len(values) else 0
     if deltas.is_coarse and len(values) * (3 * mean) ** 2 < values @ values:
         warn(
             "Some deltas have a low rank but for their rounding to 16 bits, so levelling their "
             "singular values keeps little of them. Give adapters as `base+adapter`, or use tsv."
         )
-    return factors._replace(values=np.full_like(values, mean)).matrix()
+    return factors._replace(values=library(values).full_like(values, mean)).matrix()
 
 
 class Tsv(MatrixMethod):
@@ -59,7 +64,7 @@ class Tsv(MatrixMethod):
             return _untangled(deltas, parts), counts
 
         found, counts = reused(("tsv", deltas.identity), factors)
-        weights = np.repeat(deltas.weights, counts).astype(found.values.dtype)
+        weights = like(np.repeat(deltas.weights, counts), found.values)
         return found._replace(values=found.values * weights).matrix()
 
 
@@ -92,7 +97,7 @@ class IsoCts(MatrixMethod):
         shared = leading(deltas.total(), deltas.floor_of_total, rank - share * len(deltas))
 
         def own(matrix: Array) -> Factors:
-            floor = max(deltas.floor, 1e-5 * float(np.linalg.norm(matrix)))
+            floor = max(deltas.floor, 1e-5 * float(library(matrix).linalg.norm(matrix)))
             matrix -= shared.left @ (shared.left.T @ matrix)
             return leading(matrix, floor, share)
 
@@ -115,19 +120,21 @@ class Knots(MatrixMethod):
     def combine(self, deltas: Deltas) -> Array:
         def aligned() -> tuple[Array, list[Array]]:
             parts = deltas.each(partial(leading, floor=deltas.floor))
-            basis = leading(np.hstack([part.left * part.values for part in parts])).left
+            scaled = [part.left * part.values for part in parts]
+            basis = leading(library(scaled[0]).hstack(scaled)).left
             return basis, [x._replace(left=basis.T @ x.left).matrix() for x in parts]
 
         basis, coordinates = reused(("knots", deltas.identity), aligned)
         for each, weight in zip(coordinates, deltas.weights, strict=True):
-            if dropped := each.size - min(max(int(self.density * each.size), 1), each.size):
-                sizes = np.abs(each)
-                each[sizes < np.partition(sizes, dropped, axis=None)[dropped]] = 0
+            count = math.prod(each.shape)
+            if dropped := count - min(max(int(self.density * count), 1), count):
+                sizes = abs(each)
+                each[sizes < nth_smallest(sizes, dropped)] = 0
             each *= weight
-        signs = np.where(sum(coordinates) >= 0, 1, -1).astype(basis.dtype)
-        total, divisor = np.zeros_like(signs), np.zeros_like(signs)
+        signs = like((xp := library(basis)).where(sum(coordinates) >= 0, 1, -1), basis)
+        total, divisor = xp.zeros_like(signs), xp.zeros_like(signs)
         for each, weight in zip(coordinates, deltas.weights, strict=True):
             agrees = each * signs > 0
             total += each * agrees
-            divisor += abs(weight) * agrees
-        return np.asarray(basis @ (total / np.where(divisor == 0, 1, divisor)))
+            divisor += abs(weight) * like(agrees, basis)
+        return basis @ like(total / xp.where(divisor == 0, 1, divisor), basis)

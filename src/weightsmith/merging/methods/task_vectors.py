@@ -135,6 +135,10 @@ class Ties(_Thinning):
         Trim.TENSOR, description="Rank magnitudes within each `tensor`, or over the whole `model`."
     )
 
+    def prepare(self, inputs: Inputs) -> None:
+        if self.trim is Trim.MODEL:
+            inputs.whole_model.statistic(_whole_model_cuts)
+
     def merge(self, inputs: Inputs) -> LazyTensor:
         if self.trim is Trim.TENSOR:
             trimmed = keep_largest(inputs, self.density)

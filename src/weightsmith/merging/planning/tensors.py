@@ -187,7 +187,8 @@ class TensorMaker:
         def defer() -> LazyTensor:
             self._whole_model.members.append((method, inputs))
             reads = [*xs, *(x.tensor for x in inputs.statistics)]
-            return Deferred(xs[0].shape, dtype, reads, partial(_compute, method, inputs, dtype))
+            build = partial(_compute, method, inputs, dtype)
+            return Deferred(xs[0].shape, dtype, reads, build, partial(method.prepare, inputs))
 
         used = [(source.model, task.input_names[source]) for source in experts]
         tensor = self._once(task, [*xs, method], defer)

@@ -16,8 +16,14 @@ class Backend(Protocol):
     name: str
     moves_data: bool  # whether it reads and writes plain runs of a file itself
 
-    def scratch_bytes(self, program: Program) -> int:
-        """Working memory that one thread needs, beyond the buffers."""
+    def scratch_bytes(self, program: Program, room: int) -> int:
+        """Working memory that one thread takes, beyond the buffers. It should fit the `room`."""
+
+    def memory_bytes(self) -> int | None:
+        """Of its device, if that has memory of its own."""
+
+    def placed(self, array: Array) -> Array:
+        """Where whole-matrix maths runs. `array_libraries` works on what this gives."""
 
     def compile(self, program: Program) -> Callable[[Memory], Kernel]:
         """Prepare a program once. Each thread then binds it to its own memory."""
@@ -30,9 +36,26 @@ def default_backend() -> Backend:
     return named_backend(os.environ.get("WEIGHTSMITH_BACKEND", "").strip().lower())
 
 
+def device_backend(device: str) -> Backend | None:
+    """None for the CPU, where the C kernels are quicker than torch."""
+    if device.strip().lower() == "cpu":
+        return None
+    backend = _torch_backend(device)
+    return None if backend.name == "torch" else backend
+
+
+def _torch_backend(device: str) -> Backend:
+    from weightsmith.weights.kernels.torch_backend import TorchBackend
+    from weightsmith.weights.live import find_device
+
+    return TorchBackend(find_device(device))
+
+
 @cache
 def named_backend(name: str) -> Backend:
-    """`numpy`, or one of the native builds. With no name, the fastest that runs here."""
+    """`numpy`, `torch` or one of the native builds. With no name, the fastest that runs here."""
+    if name == "torch":
+        return _torch_backend("cpu")
     from weightsmith.weights.kernels.native import native_backends
     from weightsmith.weights.kernels.reference import NumpyBackend
 
@@ -47,5 +70,5 @@ def named_backend(name: str) -> Backend:
     for backend in backends:
         if backend.name == name:
             return backend
-    known = ", ".join(backend.name for backend in backends)
+    known = ", ".join([*(backend.name for backend in backends), "torch"])
     raise InputError(f"WEIGHTSMITH_BACKEND is {name!r}, but this machine has only: {known}.")

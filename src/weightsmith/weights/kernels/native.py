@@ -45,8 +45,14 @@ class NativeBackend:
         self._multiply.argtypes = [c_void_p] * 3 + [c_int64] * 3
         self._multiply.restype = None
 
-    def scratch_bytes(self, program: Program) -> int:
+    def scratch_bytes(self, program: Program, room: int) -> int:
         return 4 * _register_stride(program) * (program.registers + 1)
+
+    def memory_bytes(self) -> int | None:
+        return None
+
+    def placed(self, array: Array) -> Array:
+        return array
 
     def compile(self, program: Program) -> Callable[[Memory], Kernel]:
         code, operands, numbers = array("i"), array("i"), array("d")

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
+from weightsmith.weights.array_libraries import library, like, on_host, widened, zeros
 from weightsmith.weights.dtypes import Array, DType, decode, encode
 from weightsmith.weights.kernels.program import (
     FORMATS,
@@ -22,159 +24,189 @@ _CHECKED = (Op.LOAD, Op.ROUND, Op.POWER, Op.STORE)
 
 
 class NumpyBackend:
+    """The torch back end replaces only how values are loaded, rounded and counted."""
+
     name = "numpy"
     moves_data = False
 
-    def scratch_bytes(self, program: Program) -> int:
+    def scratch_bytes(self, program: Program, room: int) -> int:
         # NumPy allocates for itself; asking for as much keeps that within the memory limit.
-        return program.grain * (program.real.itemsize * program.registers + 48)
+        return _grain_bytes(program)
+
+    def memory_bytes(self) -> int | None:
+        return None
+
+    def placed(self, array: Array) -> Array:
+        return array
 
     def compile(self, program: Program) -> Callable[[Memory], Kernel]:
-        return lambda memory: partial(_run, program, memory)
+        return lambda memory: partial(self._run, program, memory)
 
     def multiply(self, left: Array, right: Array, out: Array) -> None:
-        out[...] = 0
-        for column, row in zip(left.T, right, strict=True):
-            out += column[:, None] * row
+        total = zeros(out.shape, left := self.placed(left))
+        for column, row in zip(left.T, self.placed(right), strict=True):
+            total += column[:, None] * row
+        out[...] = on_host(total)
 
-
-def _run(program: Program, memory: Memory, start: int, count: int) -> int:
-    registers: dict[int, Array] = {}
-    with np.errstate(all="ignore"):
-        for at in range(0, count, program.grain):
-            part = slice(at, min(at + program.grain, count))
-            for index, step in enumerate(program.instructions):
-                if step.op is Op.LOAD:
-                    stored = memory.buffers[step.operands[0]][part]
-                    result = decode(stored, _format(step)).astype(program.real.storage, copy=False)
-                    registers[step.target] = result
-                else:
-                    xs = [registers[register] for register in step.operands]
-                    if step.op < Op.STORE:
-                        positions = range(start + part.start, start + part.stop)
-                        result = registers[step.target] = _compute(program, step, xs, positions)
-                    elif step.op is Op.STORE:
-                        stored = memory.buffers[step.target][part] = encode(xs[0], _format(step))
-                        result = decode(stored, _format(step))
-                    else:
+    def _run(self, program: Program, memory: Memory, start: int, count: int) -> int:
+        registers: dict[int, Array] = {}
+        length = program.grain * (len(memory.scratch) // _grain_bytes(program))
+        with np.errstate(all="ignore"):
+            for at in range(0, count, length):
+                part, checks = slice(at, min(at + length, count)), {}
+                for index, step in enumerate(program.instructions):
+                    xs = [] if step.op is Op.LOAD else [registers[x] for x in step.operands]
+                    if step.op > Op.STORE:
                         _reduce(program, step, xs, memory, at)
                         continue
-                checked = program.check_finite and step.op in _CHECKED
-                if checked and not np.isfinite(result).all():
-                    return index
-    return -1
+                    if step.op is Op.STORE:
+                        out = memory.buffers[step.target][part]
+                        result = self._rounded(xs[0], _format(step), out)
+                    elif step.op is Op.LOAD:
+                        stored = memory.buffers[step.operands[0]][part]
+                        result = self._decoded(stored, _format(step))
+                        result = widened(result) if program.real is DType.float64 else result
+                    else:
+                        positions = range(start + part.start, start + part.stop)
+                        result = self._compute(program, step, xs, positions)
+                    if step.op is not Op.STORE:
+                        registers[step.target] = result
+                    if program.check_finite and step.op in _CHECKED:
+                        checks[index] = library(result).isfinite(result).all()
+                for index, is_finite in checks.items():  # only now, as a device is waited for
+                    if not is_finite:
+                        return index
+        return -1
+
+    def _decoded(self, stored: Array, dtype: DType) -> Any:
+        values = decode(stored, dtype)
+        return values.astype(np.float32) if dtype is DType.float16 else values
+
+    def _rounded(self, values: Any, dtype: DType, out: Array | None = None) -> Any:
+        stored = encode(values, dtype)
+        if out is not None:
+            out[:] = stored
+        return self._decoded(stored, dtype)
+
+    def _counted(self, positions: range) -> Any:
+        return np.arange(positions.start, positions.stop)
+
+    def _wrapped(self, x: Any) -> Any:
+        """The lowest 32 bits."""
+        return x.astype(np.uint32, copy=False)
+
+    def _compute(
+        self, program: Program, step: Instruction, xs: Sequence[Array], positions: range
+    ) -> Array:
+        rounded: list[float] = np.array(step.numbers, program.real.storage).tolist()
+        if step.op is Op.CONSTANT:
+            return self.placed(np.full(len(positions), rounded[0], program.real.storage))
+        result: Array
+        where = library(xs[0]).where
+        match step.op:
+            case Op.ROUND:
+                result = like(self._rounded(xs[0], _format(step)), xs[0])
+            case Op.WEIGHTED_SUM:
+                result = _weighted_sum(xs, rounded)
+            case Op.PRODUCT:
+                result = xs[0] * xs[1]
+            case Op.QUOTIENT:
+                result = xs[0] / xs[1]
+            case Op.POWER:
+                result = like(widened(xs[0]) ** step.numbers[0], xs[0])
+            case Op.ABSOLUTE:
+                result = abs(xs[0])
+            case Op.CLAMP:
+                low, high = rounded
+                result = where(xs[0] < low, low, where(xs[0] > high, high, xs[0]))
+            case Op.CHOOSE:
+                size = abs(xs[0])
+                chosen = ~(size <= rounded[0])  # a NaN is kept, so that it shows
+                ties_left = int(np.clip(step.numbers[1] - positions.start, 0, len(positions)))
+                chosen[:ties_left] |= size[:ties_left] == rounded[0]
+                result = where(chosen, xs[1], xs[2])
+            case Op.DRAW:
+                limit, *keys = map(int, step.numbers)
+                result = where(self._hash(positions, *keys) < limit, xs[0], 0)
+            case Op.RANKED_DRAW:
+                result = self._ranked_draw(xs[0], step.numbers, positions, program.row)
+            case Op.VOTE:
+                result = _vote(xs, rounded[: len(xs)], rounded[len(xs) : -1], bool(rounded[-1]))
+        return result
+
+    def _hash(self, positions: range, first_key: int, second_key: int) -> Any:
+        wrapped = self._wrapped
+        x = wrapped(wrapped(self._counted(positions)) * 0x9E3779B1 + first_key)
+        x = wrapped((x ^ x >> 16) * 0x21F0AAAD) ^ second_key
+        x = wrapped((x ^ x >> 15) * 0x735A2D97)
+        return (x ^ x >> 15) >> 1
+
+    def _ranked_draw(self, x: Array, numbers: Sequence[float], positions: range, row: int) -> Any:
+        low, high, first_key, second_key, stride = map(int, numbers)
+        own, where = self._counted(range(len(x))), library(x).where
+        drawn = like(self._hash(positions, second_key, first_key), own)
+        steps = 1 + (drawn * (row // stride - 1) >> 31)
+        rival = own - own % row + (own + steps * stride) % row
+        size = abs(x)
+        wins = (size > size[rival]) | ((size == size[rival]) & (own < rival))
+        return where(self._hash(positions, first_key, second_key) < where(wins, high, low), x, 0)
+
+
+def _grain_bytes(program: Program) -> int:
+    return program.grain * (program.real.itemsize * program.registers + 48)
 
 
 def _format(step: Instruction) -> DType:
     return FORMATS[int(step.numbers[0])]
 
 
-def _compute(program: Program, step: Instruction, xs: Sequence[Array], positions: range) -> Array:
-    real = program.real.storage
-    rounded = np.array(step.numbers, real)
-    result: Array
-    match step.op:
-        case Op.ROUND:
-            result = decode(encode(xs[0], _format(step)), _format(step)).astype(real)
-        case Op.CONSTANT:
-            result = np.full(len(positions), rounded[0])
-        case Op.WEIGHTED_SUM:
-            result = _weighted_sum(xs, rounded)
-        case Op.PRODUCT:
-            result = xs[0] * xs[1]
-        case Op.QUOTIENT:
-            result = xs[0] / xs[1]
-        case Op.POWER:
-            result = (xs[0].astype(np.float64) ** step.numbers[0]).astype(real)
-        case Op.ABSOLUTE:
-            result = np.abs(xs[0])
-        case Op.CLAMP:
-            low, high = rounded
-            result = np.where(xs[0] < low, low, np.where(xs[0] > high, high, xs[0]))
-        case Op.CHOOSE:
-            size = np.abs(xs[0])
-            chosen = ~(size <= rounded[0])  # a NaN is kept, so that it shows
-            ties_left = int(np.clip(step.numbers[1] - positions.start, 0, len(positions)))
-            chosen[:ties_left] |= size[:ties_left] == rounded[0]
-            result = np.where(chosen, xs[1], xs[2])
-        case Op.DRAW:
-            limit, *keys = map(int, step.numbers)
-            result = np.where(_hash(positions, *keys) < limit, xs[0], 0)
-        case Op.RANKED_DRAW:
-            result = _ranked_draw(xs[0], step.numbers, positions, program.row)
-        case Op.VOTE:
-            result = _vote(xs, rounded[: len(xs)], rounded[len(xs) : -1], bool(rounded[-1]))
-    return result
-
-
-def _weighted_sum(xs: Sequence[Array], weights: Array) -> Array:
+def _weighted_sum(xs: Sequence[Array], weights: Sequence[float]) -> Array:
     total: Array = weights[0] * xs[0]
     for weight, x in zip(weights[1:], xs[1:], strict=True):
         total += weight * x
     return total
 
 
-def _hash(positions: range, first_key: int, second_key: int) -> Array:
-    x = np.arange(positions.start, positions.stop).astype(np.uint32)
-    x = x * np.uint32(0x9E3779B1) + np.uint32(first_key)
-    x = (x ^ x >> 16) * np.uint32(0x21F0AAAD) ^ np.uint32(second_key)
-    x = (x ^ x >> 15) * np.uint32(0x735A2D97)
-    return np.asarray((x ^ x >> 15) >> 1)
-
-
-def _ranked_draw(x: Array, numbers: Sequence[float], positions: range, row: int) -> Array:
-    low, high, first_key, second_key, stride = map(int, numbers)
-    steps = 1 + (
-        _hash(positions, second_key, first_key).astype(np.int64) * (row // stride - 1) >> 31
-    )
-    own = np.arange(len(x))
-    rival = own - own % row + (own + steps * stride) % row
-    size = np.abs(x)
-    wins = (size > size[rival]) | ((size == size[rival]) & (own < rival))
-    return np.where(_hash(positions, first_key, second_key) < np.where(wins, high, low), x, 0)
-
-
-def _vote(xs: Sequence[Array], voices: Array, weights: Array, average: bool) -> Array:
-    negative = _weighted_sum(xs, voices) < 0
-    total, divisor = np.zeros_like(xs[0]), np.zeros_like(xs[0])
+def _vote(
+    xs: Sequence[Array], voices: Sequence[float], weights: Sequence[float], average: bool
+) -> Array:
+    negative, where = _weighted_sum(xs, voices) < 0, library(xs[0]).where
+    total, divisor = (zeros(xs[0].shape, xs[0]) for _ in range(2))
     for x, voice, weight in zip(xs, voices, weights, strict=True):
         said = voice * x
         agrees = (negative & (said < 0)) | (~negative & (said > 0))
-        total += np.where(agrees, weight * x, 0)
-        divisor += agrees * weight
-    return total / np.where(divisor == 0, 1, divisor) if average else total
+        total += where(agrees, weight * x, 0)
+        divisor += like(agrees, x) * weight
+    return total / where(divisor == 0, 1, divisor) if average else total
 
 
 def _reduce(
     program: Program, step: Instruction, xs: Sequence[Array], memory: Memory, at: int
 ) -> None:
-    buffer, totals = memory.buffers[step.target], memory.totals[step.target]
+    buffer, totals, xp = memory.buffers[step.target], memory.totals[step.target], library(xs[0])
     if step.op is Op.TALLY:
-        low, high = np.array(step.numbers, program.real.storage)
-        size = np.abs(xs[0])
-        between = size[(size > low) & (size < high)]
+        low, high = np.array(step.numbers, program.real.storage).tolist()
+        size = abs(xs[0])
+        between = on_host(size[(size > low) & (size < high)])
         buffer[int(totals[Place.BETWEEN]) :][: len(between)] = between
-        at_low = np.count_nonzero(size == low) if low != high else 0
-        totals += (
-            np.count_nonzero(size > high),
-            np.count_nonzero(size == high),
-            len(between),
-            at_low,
+        above, at_high, at_low = (
+            int(xp.count_nonzero(mask)) for mask in (size > high, size == high, size == low)
         )
+        totals += above, at_high, len(between), at_low if low != high else 0
         return
-    x, y = (operand.astype(np.float64).reshape(-1, program.row) for operand in (xs[0], xs[-1]))
+    x, y = (widened(operand).reshape(-1, program.row) for operand in (xs[0], xs[-1]))
     rows = slice(at // program.row, at // program.row + len(x))
     match step.op:
         case Op.SUM_ABSOLUTE:
-            totals[0] += np.abs(x).sum()
+            totals[0] += float(abs(x).sum())
         case Op.DOT:
-            totals[0] += (x * y).sum()
+            totals[0] += float((x * y).sum())
         case Op.ROW_DOT:
-            buffer[rows] = (x * y).sum(axis=1)
+            buffer[rows] = on_host((x * y).sum(1))
         case Op.COLUMN_DOT:
-            buffer += (x * y).sum(axis=0)
+            buffer += on_host((x * y).sum(0))
         case Op.ROW_DIVERGENCE:
-            x, y = x - x.max(axis=1, keepdims=True), y - y.max(axis=1, keepdims=True)
-            p, q = np.exp(x), np.exp(y)
-            x_mass, y_mass = p.sum(axis=1), q.sum(axis=1)
-            buffer[rows] = (p * (x - y)).sum(axis=1) / x_mass - np.log(x_mass / y_mass)
+            x, y = x - xp.amax(x, 1)[:, None], y - xp.amax(y, 1)[:, None]
+            p, q = xp.exp(x), xp.exp(y)
+            x_mass, y_mass = p.sum(1), q.sum(1)
+            buffer[rows] = on_host((p * (x - y)).sum(1) / x_mass - xp.log(x_mass / y_mass))

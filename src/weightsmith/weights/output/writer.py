@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 
 from weightsmith.config.sizes import parse_size
 from weightsmith.errors import InputError
 from weightsmith.profiling.merges import SAVING, merge_span
 from weightsmith.weights.checkpoint import Checkpoint
-from weightsmith.weights.files import Extent, File, Handle, LocalFile
+from weightsmith.weights.files import File, LocalFile
 from weightsmith.weights.formats.side_files import refuse_lfs_pointer
 from weightsmith.weights.output import system
 from weightsmith.weights.output.destination import check_destination, staged_folder
-from weightsmith.weights.output.layout import Layout, Place, foreign_entries
-from weightsmith.weights.output.tensors import each_named
-from weightsmith.weights.sweeps import write_tensor
+from weightsmith.weights.output.layout import Layout, foreign_entries
+from weightsmith.weights.output.shards import write_here, write_on
 from weightsmith.weights.tensor import ancestry
 
 _COPY_BYTES = 1 << 20
@@ -31,12 +30,22 @@ def write_checkpoint(
     shard_size: int | str,
     sync: bool,
     progress: Callable[[int, int], None] | None,
+    ray: str | None = None,
 ) -> None:
     if out.suffix == ".safetensors" and not out.is_dir():
         raise InputError(
             f"A model is saved as a folder, not a file. Name one: {out.with_suffix('')}"
         )
     layout = Layout(checkpoint, parse_size(shard_size))
+    done, lock = 0, threading.Lock()
+
+    def wrote(count: int) -> None:
+        nonlocal done
+        with lock:
+            done += count
+            if progress:
+                progress(done, layout.tensor_bytes)
+
     with (
         merge_span(SAVING),
         staged_folder(
@@ -47,7 +56,7 @@ def write_checkpoint(
             sync=sync,
             foreign_entries=foreign_entries,
         ) as folder,
-        _flushing(sync) as written_to,
+        _writing(ray) as write,
     ):
         with merge_span("downloading"):
             for file in input_files(checkpoint):
@@ -56,29 +65,21 @@ def write_checkpoint(
             _copy(source, folder / name)
         for name, size in layout.weight_file_sizes().items():
             system.preallocate(folder / name, size)
-        done, lock = 0, threading.Lock()
+        wrote(0)
+        write(folder, layout.places, sync, wrote)
 
-        def write(name: str, place: Place) -> None:
-            path = folder / place.file
 
-            def wrote(count: int) -> None:
-                nonlocal done
-                written_to(path)
-                with lock:
-                    done += count
-                    if progress:
-                        progress(done, layout.tensor_bytes)
+@contextmanager
+def _writing(ray: str | None) -> Iterator[Callable[..., None]]:
+    if ray is None:
+        yield write_here
+        return
+    from weightsmith.cluster.connecting import connected
 
-            # Closed with its last user: after a failure, other threads may still be writing.
-            handle = Handle(os.open(path, os.O_WRONLY), str(path))
-            write_tensor(
-                place.tensor, Extent(handle, place.offset, place.tensor.dtype.itemsize), wrote
-            )
-            handle.close()  # a network disk may report a failed write only now
-
-        if progress:
-            progress(0, layout.tensor_bytes)
-        each_named(write, layout.places)
+    with ExitStack() as stack:
+        with merge_span("connecting to Ray"):
+            cluster = stack.enter_context(connected(ray))
+        yield partial(write_on, cluster)
 
 
 def check_output(checkpoint: Checkpoint, out: Path, overwrite: bool) -> None:
@@ -107,33 +108,3 @@ def _copy(source: File | bytes, path: Path) -> None:
         refuse_lfs_pointer(source)
         for offset in range(0, source.size, _COPY_BYTES):
             target.write(source.read(offset, _COPY_BYTES))
-
-
-@contextmanager
-def _flushing(enabled: bool) -> Iterator[Callable[[Path], None]]:
-    """Push files to the disk while they are being written, so that the last sync is short."""
-    dirty: set[Path] = set()
-    stopped = threading.Event()
-    failures: list[OSError] = []
-
-    def flush() -> None:
-        try:
-            while not stopped.wait(0.02):
-                for path in list(dirty):
-                    dirty.discard(path)
-                    with path.open("rb") as file:
-                        getattr(os, "fdatasync", os.fsync)(file.fileno())
-        except OSError as error:  # the system reports a lost write only once
-            failures.append(error)
-
-    flusher = threading.Thread(target=flush, daemon=True)
-    try:
-        if enabled:
-            flusher.start()
-        yield dirty.add
-    finally:
-        stopped.set()
-        if flusher.is_alive():
-            flusher.join()
-    if failures:
-        raise failures[0]

@@ -1,0 +1,1 @@
+"""Running functions on a Ray cluster whose machines share their storage."""
