@@ -119,6 +119,26 @@ class Branching(torch.nn.Module):
         return y + (x[:, :1] > 1) * self.rare(x) if (x[:, 0] > 1).any() else y
 
 
+class Routing(torch.nn.Module):
+    """Each sample goes to one of two experts of one size, and none to the third."""
+
+    def __init__(self, as_blocks=False):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first, self.a, self.b, self.idle = (torch.nn.Linear(4, 4) for _ in range(4))
+        if as_blocks:
+            self.blocks = torch.nn.ModuleList([self.a, self.b])
+            del self.a, self.b
+
+    def forward(self, x):
+        hidden, y = self.first(x), torch.zeros(len(x), 4)
+        experts = getattr(self, "blocks", None) or (self.a, self.b)
+        for expert, chosen in zip(experts, (x[:, 0] > 0, x[:, 0] <= 0), strict=True):
+            if chosen.any():
+                y[chosen] = expert(hidden[chosen])
+        return y
+
+
 class Scaled(torch.nn.Sequential):
     def __init__(self):
         torch.manual_seed(0)
@@ -159,6 +179,15 @@ def unusual(rank):
         "unused": ("zero", plain | {"model": Branching()}),
         "scalar-fsdp": ("fsdp", {"model": Scaled()}),
         "scalar-pipeline": ({"type": "pipeline", "policy": "by_time"}, {"model": Scaled()}),
+        "routed": ("fsdp", {"model": Routing(), "loaders": {"train": {"batch_size": 3}}}),
+        "uneven-stages": (
+            "pipeline",
+            {
+                "model": {"type": "mlp", "sizes": [4, 16, 100, 3]},
+                "task": {"type": "classification", "data": runs.points(21)},
+                "loaders": {"train": {"batch_size": 11, "micro_batch_size": 11}},
+            },
+        ),
         "lbfgs": ("ddp", plain | {"optimizer": {"type": "lbfgs", "lr": 0.1, "max_iter": 2}}),
         "hungry": ("ddp", whole | {"model": Hungry(1 if rank == 1 else 99)}),
         "fp16": ("fsdp", plain | {"precision": "fp16"}),
@@ -183,6 +212,11 @@ def endings(rank):
         "other order": {"loaders": {"train": {"sampler": sampler}}},
         "other settings": {"seed": rank},
         "lost samples": {"parallel": {"sampler": {"type": lambda dataset: [0]}}},
+        "no fsdp": {
+            "model": Routing(as_blocks=True),
+            "loaders": {"train": {"batch_size": 3}},
+            "parallel": "fsdp",
+        },
         "no pipeline": {"model": Skipping(*layers), "parallel": "pipeline"},
     }
 

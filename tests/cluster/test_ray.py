@@ -180,6 +180,31 @@ def test_an_experiment_has_the_same_results_though_a_worker_is_killed(address, f
     ]
 
 
+SCRIPT = """
+import sys, torch, weightsmith as ws, mine
+
+class Network(torch.nn.Linear):
+    def forward(self, x):
+        return super().forward(x).tanh()
+
+class Watch(ws.Hook):
+    def on_step_end(self, run):
+        place = "worker" if "default_worker" in sys.argv[0] else "driver"
+        print("step", place, file=open("log", "a"), flush=True)
+
+tasks = {"only": {"type": "classification", "data": mine.points(1)}}
+train = {"stop": {"max_steps": 2}, "hooks": [Watch()]}
+ws.run(base=Network(4, 3), tasks=tasks, train=train, out="run", ray=sys.argv[1])
+"""
+
+
+def test_an_experiment_may_have_live_objects_of_the_users_script(address, folder):
+    (folder / "script.py").write_text(SCRIPT)
+    command = [sys.executable, "script.py", address]
+    subprocess.run(command, cwd=folder, env=os.environ | ENVIRONMENT, check=True, timeout=240)
+    assert places(folder, "step") == ["worker"] * 2
+
+
 LOOKING = """
 import json, os, pathlib
 import weightsmith as ws

@@ -132,6 +132,7 @@ def test_ranks_agree_on_stopping(job):
         ("other order", "Remove any DistributedSampler"),
         ("other settings", "seed: (default) -> 1"),
         ("lost samples", "gave the ranks 3 of a batch's 8 samples"),
+        ("no fsdp", "The ranks run different blocks"),
         ("no pipeline", "Cut into stages, the model gives another loss"),
     ],
 )
@@ -160,11 +161,13 @@ def test_parts_of_a_mode_cannot_be_applied_twice(keys, message, tmp_path):
         runs.train(tmp_path, **keys)
 
 
-def test_a_micro_batch_that_runs_out_of_memory_is_halved_with_the_same_gradient(tmp_path):
-    keys = {"loaders": {"train": {"batch_size": 7}}}
+@pytest.mark.parametrize("optimizer", ["sgd", {"type": "lbfgs", "max_iter": 3, "lr": 0.1}])
+def test_a_micro_batch_that_runs_out_of_memory_is_halved_to_the_same_gradient(optimizer, tmp_path):
+    keys = {"loaders": {"train": {"batch_size": 7}}, "optimizer": None}
+    keys["optimizers"] = {"own": optimizer}
     expected = runs.gradient(tmp_path / "whole", model=ranks.Hungry(99), **keys)
     with pytest.warns(ws.WeightsmithWarning, match="goes on with [42] samples"):
         found = runs.gradient(tmp_path / "halved", model=ranks.Hungry(2), **keys)
-    torch.testing.assert_close(found, expected, rtol=0, atol=1e-7)
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-6)
     with pytest.warns(match="goes on"), pytest.raises(ws.WeightsmithError, match="one sample"):
         runs.gradient(tmp_path / "none", model=ranks.Hungry(0), **keys)

@@ -32,17 +32,17 @@ def add_limits(parser: argparse.ArgumentParser) -> None:
         "--threads",
         type=int,
         metavar="N",
-        help="threads to compute on (default: every usable core)",
+        help="threads to merge on (default: every usable core)",
     )
     parser.add_argument(
-        "--max-memory", metavar="SIZE", help="memory to stay within (default: 256MB)"
+        "--max-memory", metavar="SIZE", help="memory to merge within (default: 256MB)"
     )
 
 
 def add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--device",
-        help="cuda, cuda:N, mps or auto: compute there, by default within 2GB (default: cpu)",
+        help="cuda, cuda:N, mps or auto: merge there, by default within 2GB (default: cpu)",
     )
 
 

@@ -30,6 +30,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="check all, estimate each merge's time and memory, and write nothing",
     )
     parser.add_argument("--quiet", "-q", action="store_true", help="show no progress and no notes")
+    shared.add_limits(parser)
+    shared.add_device(parser)
     shared.add_ray(parser, "the experts, merges and trials")
     shared.add_plugins(parser)
 
@@ -37,12 +39,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     out = options.out.expanduser()
     if not options.dry_run:
-        run_and_show(options.experiment, options.overrides, out, options.quiet, options.ray)
+        with shared.limits(options):
+            run_and_show(options.experiment, options.overrides, out, options.quiet, options.ray)
         return
     with shared.importing_torch():
         from weightsmith.experiments.api import preview_experiment
 
-    show(preview_experiment(options.experiment, options.overrides, out))
+    with shared.limits(options):
+        show(preview_experiment(options.experiment, options.overrides, out))
 
 
 def run_and_show(

@@ -84,7 +84,7 @@ def _initialize(ray: Any, options: Mapping[str, Any]) -> None:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)
             ray.init(**options, logging_level=logging.ERROR, log_to_driver=False)
-    except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
+    except Exception as error:  # a slow start is a bare one
         cause = " ".join(str(error).split())
         raise WeightsmithError(f"Cannot use Ray at {options['address']}: {cause}") from error
     finally:  # Ray's own would skip the clearing up of a half-written output

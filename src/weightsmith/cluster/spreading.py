@@ -20,9 +20,12 @@ class Cluster:
         self._serve = ray.remote(serve)
         self._caller = Caller.here()
 
-    @property
-    def gpus(self) -> int:
-        return int(self._ray.cluster_resources().get("GPU", 0))
+    def needs_gpu(self, *devices: str) -> bool:
+        """Whether a task that computes on these must be given one."""
+        for device in (x for x in devices if x.startswith("cuda:") and x != "cuda:0"):
+            raise InputError(f"Ray chooses each task's GPU. Write `cuda` in place of {device}.")
+        has_one = self._ray.cluster_resources().get("GPU", 0) > 0
+        return any(x.startswith("cuda") or (x == "auto" and has_one) for x in devices)
 
     def nodes(self, on_gpu: bool = False) -> list[int]:
         """The cores that a task can have on each machine that can run one."""
@@ -40,7 +43,7 @@ class Cluster:
         """
         if not items:
             return
-        ray, sent = self._ray, self._sent(work)
+        ray, sent = self._ray, self._ray.put(self.pickled(work))
         if not (nodes := self.nodes(on_gpu)):
             warn(
                 f"The cluster has no machine with a {'GPU' if on_gpu else 'CPU'}. Waiting for one."
@@ -64,15 +67,14 @@ class Cluster:
             if pending:  # so that none writes to what the caller clears away
                 ray.wait(list(pending), num_returns=len(pending), timeout=10)
 
-    def _sent(self, work: Callable[..., Any]) -> Any:
+    def pickled(self, value: object) -> bytes:
         try:
-            pickled = self._ray.cloudpickle.dumps(work)
+            return bytes(self._ray.cloudpickle.dumps(value))
         except Exception as error:
             raise InputError(
                 f"This work cannot be sent to other processes: {error}. Name its models and data "
                 "by their files, or run it without Ray."
             ) from error
-        return self._ray.put(pickled)
 
     def _outcome(self, done: Any) -> Outcome:
         errors = self._ray.exceptions

@@ -53,11 +53,11 @@ def run_experiment(
     if os.environ.get("WORLD_SIZE", "1") != "1":
         raise InputError("An experiment runs in one process, not under torchrun. Use --ray.")
     started, store = time.perf_counter(), Store(folder, quiet)
-    runner = Runner(read_experiment(source, overrides, keys), store, quiet)
+    runner = Runner(experiment := read_experiment(source, overrides, keys), store, quiet)
     if ray is None:
         return runner.run(started)
-    helper = Helper(source, overrides, keys, folder.absolute(), runner.fingerprint())
     with connected(ray) as cluster:
+        helper = Helper(cluster, experiment, runner, folder)
         return runner.run(started, partial(spread, cluster, helper, store))
 
 

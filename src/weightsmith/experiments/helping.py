@@ -3,9 +3,9 @@ run finds them, so all that it does with a result is the same with a cluster and
 
 from __future__ import annotations
 
+import pickle
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,30 +14,32 @@ import torch
 
 from weightsmith.cluster.serving import SHARE_STORAGE
 from weightsmith.cluster.spreading import Cluster
-from weightsmith.config.composing import Source
 from weightsmith.errors import InputError
-from weightsmith.experiments.reading import read_experiment
+from weightsmith.experiments.identity import key_of, lent_sources, script_sources
+from weightsmith.experiments.reading import Experiment, experiment_of
 from weightsmith.experiments.running import Runner
 from weightsmith.experiments.store import Store
-from weightsmith.weights.engine import configured
+from weightsmith.weights.engine import current_settings
 
 Stage = Callable[[Runner, Any], Any]
 
 
-@dataclass
 class Helper:
-    """All that a worker needs to read the experiment for itself."""
+    """What a worker needs to set the experiment up for itself, as it was when the run began."""
 
-    source: Source | None
-    overrides: Sequence[str]
-    keys: dict[str, Any]
-    folder: Path
-    fingerprint: str
-    run: str = field(default_factory=lambda: uuid.uuid4().hex)  # a worker may outlive the run
+    def __init__(
+        self, cluster: Cluster, experiment: Experiment, runner: Runner, folder: Path
+    ) -> None:
+        self._document, self._folder = cluster.pickled(experiment.document), folder.absolute()
+        self._fingerprint = runner.fingerprint()
+        key_of(experiment.config.merges)  # to note the sources of their objectives
+        self._sources = dict(script_sources)
+        self.settings = current_settings()
+        self._run = uuid.uuid4().hex  # so that no worker takes it for an earlier run's
 
     @cached_property
     def _store(self) -> Store:
-        store = Store(self.folder, quiet=True)
+        store = Store(self._folder, quiet=True)
         if not store.cache.is_dir():
             raise InputError(f"There is no {store.cache}. {SHARE_STORAGE}")
         store.join()
@@ -45,18 +47,20 @@ class Helper:
 
     @cached_property
     def _runner(self) -> Runner:
-        runner = Runner(read_experiment(self.source, self.overrides, self.keys), self._store, True)
-        if runner.fingerprint() != self.fingerprint:
+        lent_sources.update(self._sources)
+        runner = Runner(experiment_of(pickle.loads(self._document), ""), self._store, quiet=True)
+        if runner.fingerprint() != self._fingerprint:
             raise InputError(
                 "The experiment has other data, code or settings there than here. Give every "
-                "machine the same files, library versions and environment variables."
+                "machine the same files and library versions."
             )
         return runner
 
     def __call__(self, task: tuple[Stage, Any], cores: int) -> tuple[Any, set[str]]:
         stage, item = task
         torch.set_num_threads(cores)
-        with configured(usual_threads=cores):
+        self._store.look_again()
+        with self.settings.applied(cores):
             self._runner.take_trained()
             return stage(self._runner, item), self._store.fresh
 
@@ -64,8 +68,8 @@ class Helper:
 def spread(
     cluster: Cluster, helper: Helper, store: Store, stage: Stage, items: Sequence[Any], device: str
 ) -> Iterator[tuple[Any, Any]]:
-    on_gpu = device.startswith("cuda") or (device == "auto" and cluster.gpus > 0)
-    tasks = [(stage, item) for item in items]
-    for (_, item), (result, fresh) in cluster.each(helper, tasks, on_gpu):
+    on_gpu = cluster.needs_gpu(device, helper.settings.device)
+    for (_, item), (result, fresh) in cluster.each(helper, [(stage, x) for x in items], on_gpu):
         store.fresh |= fresh
         yield item, result
+    store.look_again()

@@ -22,6 +22,10 @@ _DEEPEST = 12
 _LARGEST_READ = 50_000_000  # a larger file that a setting names counts by its size and time
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 
+# A class of the user's script reaches a cluster's worker without its source, so that is sent too.
+script_sources: dict[str, str] = {}
+lent_sources: dict[str, str] = {}
+
 
 def key_of(*parts: Any) -> str:
     text = json.dumps(identity(parts), sort_keys=True)
@@ -84,7 +88,12 @@ def _source(code: Any) -> list[Any]:
     for part in filter(_is_users, code.__mro__ if inspect.isclass(code) else [code]):
         try:
             texts.append(inspect.getsource(part))
+            if part.__module__ == "__main__":
+                script_sources[part.__qualname__] = texts[-1]
         except (OSError, TypeError):
+            if part.__module__ == "__main__" and (lent := lent_sources.get(part.__qualname__)):
+                texts.append(lent)
+                continue
             functions = vars(part).values() if inspect.isclass(part) else [part]
             texts += [_instructions(x.__code__) for x in functions if hasattr(x, "__code__")]
     return texts

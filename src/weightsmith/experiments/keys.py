@@ -46,7 +46,7 @@ class Keys:
 
     def of_all(self) -> str:
         """Of the settings and the data, for two machines to compare."""
-        return self._store.key(self._trainings, self._learnt, self._scored)
+        return self._store.key(self._model, self._trainings, self._learnt, self._scored)
 
     def training(self, name: str, base: Checkpoint) -> str:
         """It leaves out the version: an upgrade must not cost anyone their experts."""

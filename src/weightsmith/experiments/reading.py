@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from weightsmith.config.composing import Source, compose
 from weightsmith.config.documents import Document
 from weightsmith.config.spec import validate
@@ -51,6 +53,11 @@ def read_experiment(
 ) -> Experiment:
     """Every model's headers and all the data are read, and all faults are raised together."""
     document = compose({} if source is None else source, keys, overrides=overrides)
+    title = "experiment" if source is None or isinstance(source, Mapping) else Path(source).stem
+    return experiment_of(document, title)
+
+
+def experiment_of(document: Document, title: str) -> Experiment:
     if not document.data.keys() & {"tasks", "base"} and "merge_method" in document.data:
         raise InputError(f"{document.label} is a recipe. Run it with `weightsmith merge`.")
     if "task" in document.data and "tasks" not in document.data:
@@ -58,6 +65,8 @@ def read_experiment(
             f"{document.where('task')}: An experiment has `tasks`, by name. For one `task`, use "
             "`weightsmith train`."
         )
+    if isinstance(document.data.get("model"), torch.nn.Module):
+        raise InputError("`model` is a block of settings. Give a live model as `base`.")
     config, problems = validate(ExperimentConfig, document), Problems()
 
     def setup(entry: TaskEntry) -> TaskSetup:
@@ -73,7 +82,6 @@ def read_experiment(
         unscored = {BASE: setup(config.pretrain)} if config.pretrain else {}
         tasks = TaskSetups(given, config.evaluate.split, config.seed, unscored)
     problems.raise_any()
-    title = "experiment" if source is None or isinstance(source, Mapping) else Path(source).stem
     bench = Bench(tasks, models, config.evaluate, config.seed)
     return Experiment(config.name or title, config, document, bench)
 

@@ -132,6 +132,11 @@ class Runner:
                     store.say(
                         f"{'Training' if trainee.name in pending else 'Already trained:'} {what}."
                     )
+                elif not trainee.found(base):
+                    raise WeightsmithError(
+                        f"The cluster has trained {trainee.name}, but {trainee.folder} does not "
+                        "hold that model here. Check that all machines share this folder."
+                    )
                 self._train(trainee.name)
                 store.note(kind, trainee.name, self._keys.training(trainee.name, base))
 

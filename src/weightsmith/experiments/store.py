@@ -75,6 +75,12 @@ class Store:
         """Write to a store that another process has opened."""
         self._unsaved = None
 
+    def look_again(self) -> None:
+        """A network disk remembers that a file was missing, until its folder is opened again."""
+        for folder in self.folder, self.cache, *(self.folder / name for name in _FOLDERS):
+            with suppress(OSError):
+                os.close(os.open(folder, os.O_RDONLY))
+
     @contextmanager
     def alone(self, key: str) -> Iterator[None]:
         """Wait while another process works on this key."""

@@ -24,12 +24,16 @@ _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough mem
 class Halving:
     run: Run
     loaders: Mapping[Phase, Batches]
+    _replaced: tuple[object, Sequence[Any]] = (None, ())  # L-BFGS asks for a step's batches again
 
     def attempt(
         self, work: Callable[[Any], Value], batches: Sequence[Any], undo: Callable[[], None]
     ) -> Value:
         """The whole step starts again, as a backward pass that fails leaves part of a gradient."""
         run, logged = self.run, len(self.run._means.pending)
+        given = batches
+        if self._replaced[0] is given:
+            batches = self._replaced[1]
         while True:
             try:
                 return work(batches)
@@ -42,6 +46,7 @@ class Halving:
             undo()
             gc.collect()
             batches = self._halved()
+            self._replaced = given, batches
 
     def _halved(self) -> Sequence[Any]:
         run = self.run

@@ -41,6 +41,14 @@ class Settings:
     chunk_bytes: int = 1 << 20  # of those that a kernel moves to and from files, within the cache
     check_finite: bool = True
 
+    @property
+    def device(self) -> str:
+        return self.backend.name if self.backend else "cpu"
+
+    def applied(self, cores: int) -> AbstractContextManager[Settings]:
+        """In another process, which has so many cores."""
+        return _set(_settings, replace(self, usual_threads=self.usual_threads or cores))
+
 
 _settings = ContextVar("settings", default=Settings())  # noqa: B039
 _engine: ContextVar[Engine | None] = ContextVar("engine", default=None)

@@ -35,7 +35,8 @@ class Pipeline(Replicas):
         ranks, self._device = self.ranks, run.device
         self._buffers_from = ranks.count - 1  # only the last stage runs the head
         self._list = LayerList(self.module, ranks.count)
-        self._stage, self._schedule, self._shapes = nn.Module(), None, (0, 0, 0)
+        self._stage, self._schedule = nn.Module(), None
+        self._shapes: list[int] = []
         loader.default_passes(_PASSES_PER_STAGE * ranks.count)
         batch = loader.first_batch()
 
@@ -69,7 +70,7 @@ class Pipeline(Replicas):
     def accumulate(self, stepper: Stepper, batches: Sequence[Any]) -> tuple[float, float]:
         rank, is_last = self.ranks.rank, self.ranks.rank == self.ranks.count - 1
         planned, weights, queue = stepper.planned(batches) or 1, [], iter(enumerate(batches))
-        lengths = [1, *(room.length(batches) for room in self._rooms), 1][rank : rank + 2]
+        lengths = [1, *(room.length(batches) for room in self._rooms), 1]
         failures: list[Exception] = []
 
         def forward(parcel: torch.Tensor) -> torch.Tensor:
@@ -83,14 +84,14 @@ class Pipeline(Replicas):
             try:
                 output = self._list.run(self._span, receive, partial(stepper.loss, batch, planned))
                 if not is_last:
-                    return packed(output, lengths[1], self._rooms[rank].dtype)
+                    return packed(output, lengths[rank + 1], self._rooms[rank].dtype)
             except Exception as error:
                 failures.append(error)
                 raise
             weights.append(output[1])
             return output[0].float().reshape(1)
 
-        schedule, unused = self._schedule_for(len(batches), *lengths), self._zeros(len(batches))
+        schedule, unused = self._schedule_for(len(batches), lengths), self._zeros(len(batches))
         self._stage.forward = forward
         try:
             with span("backward"):
@@ -151,9 +152,11 @@ class Pipeline(Replicas):
             )
         return outputs
 
-    def _schedule_for(self, passes: int, received: int, sent: int) -> Any:
-        if self._shapes != (passes, received, sent):
+    def _schedule_for(self, passes: int, lengths: Sequence[int]) -> Any:
+        """A new one greets the other ranks, so all must make theirs at the same step."""
+        if self._shapes != [passes, *lengths]:
             rank, stages = self.ranks.rank, self.ranks.count
+            received, sent = lengths[rank : rank + 2]
             types = [torch.float32, *(room.dtype for room in self._rooms), torch.float32]
             inputs = self._zeros(received, types[rank]).requires_grad_(bool(rank))
             outputs = self._zeros(sent, types[rank + 1]).requires_grad_()
@@ -162,7 +165,7 @@ class Pipeline(Replicas):
             )
             kind = pipelining.Schedule1F1B if passes >= stages else pipelining.ScheduleGPipe
             self._schedule = kind(stage, passes, lambda loss, _: loss.sum(), scale_grads=False)
-            self._shapes = passes, received, sent
+            self._shapes = [passes, *lengths]
         return self._schedule
 
     def _zeros(self, length: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:

@@ -21,6 +21,7 @@ from torch.distributed.tensor import distribute_tensor
 from weightsmith.data.loader import Loader
 from weightsmith.models.family import blocks_of
 from weightsmith.training.parallel.modes import Parameters, Replicas, empty
+from weightsmith.training.parallel.paths import Paths
 from weightsmith.training.parallel.ranks import is_sharded
 from weightsmith.training.run import Run
 from weightsmith.training.stepping import Stepper
@@ -39,8 +40,9 @@ class Shards(Replicas):
             empty(parameter)
         mesh = init_device_mesh(run.device.type, (self.ranks.count,))
         scalars = {x for x in twin.parameters() if not x.ndim}  # which have no axis to cut
-        for unit in *_units(twin), twin:
+        for unit in *(units := _units(twin)), twin:
             fully_shard(unit, mesh=mesh, ignored_params=scalars)
+        self._paths = Paths(twin, units, self.ranks)
 
     def accumulate(self, stepper: Stepper, batches: Sequence[Any]) -> tuple[float, float]:
         """Each pass needs every rank's shards, so one that has too few makes idle ones."""
@@ -50,10 +52,15 @@ class Shards(Replicas):
         if not all(counts):
             spare = next(filter(None, ranks.each(batches[:1])))
         stepper.seed_step(ranks.rank)
-        found = sum(stepper.backward(batch, planned) for batch in batches)
-        for _ in range(len(batches), int(max(counts))):
-            with stepper.unlogged():
-                stepper.backward(spare[0], math.inf)
+        found = 0.0
+        for number in range(int(max(counts))):
+            if number < len(batches):
+                found += stepper.backward(batches[number], planned)
+            else:
+                with stepper.unlogged():
+                    stepper.backward(spare[0], math.inf)
+            self._paths.end_pass()
+        self._paths.end_step()
         return planned * ranks.count, found  # FSDP2 takes the mean over the ranks
 
     def reduce(self, parameters: Parameters, run: Run) -> None:

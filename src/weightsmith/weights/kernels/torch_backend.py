@@ -44,7 +44,8 @@ class TorchBackend(NumpyBackend):
         return None  # it is the host's
 
     def placed(self, array: Array) -> Array:
-        tensor: Array = torch.from_numpy(array).to(self._device)
+        stays = array.dtype == np.float64 and self._device.type == "mps"  # which has no float64
+        tensor: Array = torch.from_numpy(array).to("cpu" if stays else self._device)
         return tensor
 
     def multiply(self, left: Array, right: Array, out: Array) -> None:

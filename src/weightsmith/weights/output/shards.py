@@ -6,13 +6,13 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from weightsmith.errors import InputError, WeightsmithNote, counted, warn
 from weightsmith.profiling.merges import merge_span
-from weightsmith.weights.engine import Settings, configured, current_settings
+from weightsmith.weights.engine import Settings, current_settings
 from weightsmith.weights.files import Extent, Handle
 from weightsmith.weights.output import system
 from weightsmith.weights.output.destination import as_output_error
@@ -51,7 +51,7 @@ def write_on(
 ) -> None:
     """A file has one writer, as a network disk may mix up two that share a page."""
     settings = current_settings()
-    on_gpu = settings.backend is not None and settings.backend.name.startswith("cuda")
+    on_gpu = cluster.needs_gpu(settings.device)
     files = list(dict.fromkeys(place.file for place in places.values()))
     if len(files) < (machines := len(cluster.nodes(on_gpu))):
         warn(
@@ -83,8 +83,7 @@ class _Writer:
         if not (self.folder / file).is_file():
             raise InputError(f"There is no {self.folder}. {SHARE_STORAGE}")
         own = {name: place for name, place in self.places.items() if place.file == file}
-        settings = replace(self.settings, usual_threads=self.settings.usual_threads or cores)
-        with as_output_error(self.folder / file), configured(**vars(settings)):
+        with as_output_error(self.folder / file), self.settings.applied(cores):
             write_here(self.folder, own, self.sync, lambda count: None)
             if self.sync:
                 system.sync_path(self.folder / file)
