@@ -83,6 +83,7 @@ def translate(sinks: Sequence[Sink], row: int) -> tuple[Program, list[LazyTensor
     sources: list[LazyTensor] = []
     steps: list[Instruction] = []  # until registers are assigned, a value is its step's index
     values: dict[int, int] = {}
+    constants: dict[str, int] = {}
     formats = [FORMATS[int(sink.numbers[0])] for sink in sinks if sink.op is Op.STORE]
     real = promote([*formats, *(_real(x) for sink in sinks for x in sink.operands)])
 
@@ -108,6 +109,10 @@ def translate(sinks: Sequence[Sink], row: int) -> tuple[Program, list[LazyTensor
                 pending += reversed(missing)
                 continue
             inputs = tuple(values[id(operand)] for operand in operands)
+            if step and step.op is Op.CONSTANT:  # equal ones are filled once
+                values[id(tensor)] = constants.setdefault(repr(step.numbers[0]), len(steps))
+                if values[id(tensor)] < len(steps):
+                    continue
             if step:
                 steps.append(Instruction(step.op, -1, inputs, step.numbers))
             elif not inputs:
@@ -120,10 +125,6 @@ def translate(sinks: Sequence[Sink], row: int) -> tuple[Program, list[LazyTensor
             values[id(tensor)] = inputs[0] if isinstance(tensor, Deferred) else len(steps) - 1
         return values[id(root)]
 
-    if all(sink.op is Op.DOT for sink in sinks):
-        for sink in sinks:  # first, so that the dots stand together and a back end may fuse them
-            for operand in sink.operands:
-                value_of(operand)
     for buffer, sink in enumerate(sinks):
         inputs = tuple(map(value_of, sink.operands))
         last = steps[-1]

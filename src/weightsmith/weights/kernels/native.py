@@ -12,11 +12,11 @@ from typing import cast
 
 from weightsmith.profiling.merges import charge_transfers
 from weightsmith.weights.dtypes import Array
+from weightsmith.weights.kernels.chains import chain_of
 from weightsmith.weights.kernels.program import Instruction, Kernel, Memory, Op, Program
 
 INSTRUCTION_SETS = ("portable", "avx2", "avx512")
 _TRANSFER_FAILED = -2
-_GRAM, _MOST_IN_GRAM = len(Op), 4
 
 
 def native_backends() -> list[NativeBackend]:
@@ -56,12 +56,12 @@ class NativeBackend:
 
     def compile(self, program: Program) -> Callable[[Memory], Kernel]:
         code, operands, numbers = array("i"), array("i"), array("d")
-        steps = _fused(program.instructions)
+        steps, chain = program.instructions, array("d", chain_of(program) or ())
         for step in steps:
             code.extend((step.op, step.target, len(step.operands), len(operands), len(numbers)))
             operands.extend(step.operands)
             numbers.extend(step.numbers)
-        tables = code, operands, numbers, array("f", numbers)
+        tables = chain, code, operands, numbers, array("f", numbers)
         sizes = (
             len(steps),
             program.registers,
@@ -102,21 +102,6 @@ class NativeBackend:
 
     def multiply(self, left: Array, right: Array, out: Array) -> None:
         self._multiply(_address(left), _address(right), _address(out), len(left), *right.shape)
-
-
-def _fused(steps: Sequence[Instruction]) -> Sequence[Instruction]:
-    """One step for the first dots of a Gram matrix. Only sinks follow, so no load moves."""
-    first = next((n for n, step in enumerate(steps) if step.op >= Op.STORE), 0)
-    sinks = steps[first:]
-    for count in range(_MOST_IN_GRAM, 1, -1) if all(x.op is Op.DOT for x in sinks) else ():
-        pairs = [(b, a) for a in range(count) for b in range(a + 1)]
-        xs = tuple(x.operands[0] for x, (b, a) in zip(sinks, pairs, strict=False) if a == b)
-        if len(xs) == count and all(
-            x.operands == (xs[b], xs[a]) for x, (b, a) in zip(sinks, pairs, strict=False)
-        ):
-            gram = sinks[0]._replace(op=cast(Op, _GRAM), operands=xs)
-            return [*steps[:first], gram, *sinks[len(pairs) :]]
-    return steps
 
 
 def _register_stride(program: Program) -> int:

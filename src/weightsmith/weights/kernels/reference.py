@@ -20,6 +20,7 @@ from weightsmith.weights.kernels.program import (
     Program,
 )
 
+RIVALS_RUN = 16
 _CHECKED = (Op.LOAD, Op.ROUND, Op.POWER, Op.STORE)
 
 
@@ -144,7 +145,8 @@ class NumpyBackend:
     def _ranked_draw(self, x: Array, numbers: Sequence[float], positions: range, row: int) -> Any:
         low, high, first_key, second_key, stride = map(int, numbers)
         own, where = self._counted(range(len(x))), library(x).where
-        drawn = like(self._hash(positions, second_key, first_key), own)
+        # A run of neighbours takes the draw of its first element.
+        drawn = like(self._hash(positions, second_key, first_key), own)[own - own % row % RIVALS_RUN]
         steps = 1 + (drawn * (row // stride - 1) >> 31)
         rival = own - own % row + (own + steps * stride) % row
         size = abs(x)

@@ -9,7 +9,7 @@
     (floats)((words)_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i *)(in))) << 16)
 #define NARROW_TO_HALVES(out, x)                                                                   \
     _mm_storeu_si128((__m128i *)(out), _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT))
-#define WIDEN_FLOATS(in) _mm256_cvtps_pd(_mm_load_ps(in))
+#define WIDEN_FLOATS(x, half) _mm256_cvtps_pd((half) ? _mm256_extractf128_ps(x, 1) : _mm256_castps256_ps128(x))
 #define MULTIPLY_ADD _mm256_fmadd_pd
 
 /* For each set of lanes, their numbers in order, one to a byte. */

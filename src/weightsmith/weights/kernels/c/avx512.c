@@ -9,11 +9,10 @@
     (floats)((words)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i *)(in))) << 16)
 #define NARROW_TO_HALVES(out, x)                                                                   \
     _mm256_storeu_si256((__m256i *)(out), _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT))
-#define WIDEN_FLOATS(in) _mm512_cvtps_pd(_mm256_load_ps(in))
+#define WIDEN_FLOATS(x, half) _mm512_cvtps_pd((half) ? _mm512_extractf32x8_ps(x, 1) : _mm512_castps512_ps256(x))
 #define MULTIPLY_ADD _mm512_fmadd_pd
 
-#define APPEND(end, mask, values)                                                                  \
-    __mmask16 set = _mm512_movepi32_mask((__m512i)(mask));                                         \
+#define APPEND(end, set, values)                                                                   \
     _mm512_storeu_ps(end, _mm512_mask_compress_ps(values, set, values));                           \
     end += __builtin_popcount(set)
 

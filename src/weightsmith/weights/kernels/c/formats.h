@@ -24,6 +24,26 @@ KERNEL uint16_t to_bfloat(float value) {
     return (uint16_t)((value != value ? 0x7FC00000 : rounded) >> 16);
 }
 
+KERNEL floats read_halves(const void *in) {
+#ifdef WIDEN_HALVES
+    return WIDEN_HALVES(in);
+#else
+    uint16_t halves[LANES];
+    floats x;
+    memcpy(halves, in, sizeof halves);
+    for (int lane = 0; lane < LANES; lane++) x[lane] = from_half(halves[lane]);
+    return x;
+#endif
+}
+
+KERNEL void write_halves(void *out, floats x) {
+#ifdef NARROW_TO_HALVES
+    NARROW_TO_HALVES(out, x);
+#else
+    for (int lane = 0; lane < LANES; lane++) ((uint16_t *)out)[lane] = to_half(x[lane]);
+#endif
+}
+
 KERNEL float from_byte(uint32_t code, enum format format) {
     if (format == F8_E5M2) return from_half(code << 8);
     if (format == F8_E8M0) return code == 255 ? NAN : code ? float_of(code << 23) : 0x1p-127f;
@@ -68,9 +88,7 @@ KERNEL int load(float *restrict out, const void *buffer, int64_t at, int64_t n, 
 #endif
         for (; i < n; i++) out[i] = float_of((uint32_t)in[i] << 16);
     } else {
-#ifdef WIDEN_HALVES
-        for (; i + LANES <= n; i += LANES) AT(out, i) = WIDEN_HALVES(in + i);
-#endif
+        for (; i + LANES <= n; i += LANES) AT(out, i) = read_halves(in + i);
         for (; i < n; i++) out[i] = from_half(in[i]);
     }
     return finite_halves(in, n, format);
@@ -86,9 +104,7 @@ KERNEL int store(const float *restrict in, void *buffer, int64_t at, int64_t n, 
     if (format == BF16) {
         for (; i < n; i++) out[i] = to_bfloat(in[i]);
     } else {
-#ifdef NARROW_TO_HALVES
-        for (; i + LANES <= n; i += LANES) NARROW_TO_HALVES(out + i, AT(in, i));
-#endif
+        for (; i + LANES <= n; i += LANES) write_halves(out + i, AT(in, i));
         for (; i < n; i++) out[i] = to_half(in[i]);
     }
     return finite_halves(out, n, format);

@@ -5,6 +5,7 @@
 #include "formats.h"
 #include "pointwise.h"
 #include "reductions.h"
+#include "chains.h"
 
 /* `at` is the tile's place in the block and `start` in the tensor. Says if all was finite. */
 KERNEL int execute(const program *p, const instruction *step, int64_t start, int64_t at, int64_t n) {
@@ -47,11 +48,6 @@ KERNEL int execute(const program *p, const instruction *step, int64_t start, int
     case STORE: return store(x, p->buffers[step->target], at - p->origins[step->target], n, numbers[0]);
     case SUM_ABSOLUTE: *totals += sum_absolute(x, n); break;
     case DOT: *totals += dot(x, y, n); break;
-    case GRAM:
-        if (xs.count == 2) gram(xs, 2, totals, n);
-        if (xs.count == 3) gram(xs, 3, totals, n);
-        if (xs.count == 4) gram(xs, 4, totals, n);
-        break;
     case ROW_DOT:
         for (int64_t i = 0; i < n; i += row) sums[(at + i) / row] = dot(x + i, y + i, row);
         break;
@@ -70,6 +66,7 @@ KERNEL int execute(const program *p, const instruction *step, int64_t start, int
 TARGET int64_t NAMED(run)(const program *p, int64_t start, int64_t from, int64_t to) {
     for (int64_t at = from; at < to; at += p->tile) {
         int64_t n = to - at < p->tile ? to - at : p->tile;
+        if (run_chain(p, start + at, at, n)) continue;
         for (int64_t k = 0; k < p->length; k++)
             if (!execute(p, p->instructions + k, start + at, at, n) && p->check_finite) return k;
     }

@@ -33,94 +33,106 @@ KERNEL void power(float *restrict out, const float *x, double exponent, int64_t 
 
 KERNEL void clamp(float *restrict out, const float *x, float low, float high, int64_t n) {
     EACH_VECTOR(i, n) {
-        floats raised = pick(AT(x, i) < low, all(low), AT(x, i));
-        AT(out, i) = pick(raised > high, all(high), raised);
+        floats raised = pick(greater(all(low), AT(x, i)), all(low), AT(x, i));
+        AT(out, i) = pick(greater(raised, all(high)), all(high), raised);
     }
 }
 
 KERNEL void choose(float *restrict out, const float *score, const float *x, const float *y,
                    float size, double ties_left, int64_t n) {
     /* Magnitudes order like their bits, so "at least" is "more than the next float down". */
-    int32_t bar = (int32_t)bits_of(size) - (ties_left > 0);
-    EACH_VECTOR(i, n) AT(out, i) = pick((ints)magnitude(AT(score, i)) > bar, AT(x, i), AT(y, i));
+    ints bar = all_ints((int32_t)bits_of(size) - (ties_left > 0));
+    EACH_VECTOR(i, n) AT(out, i) = pick(above((ints)magnitude(AT(score, i)), bar), AT(x, i), AT(y, i));
     if (ties_left > 0 && ties_left < n)
         for (int64_t i = (int64_t)ties_left; i < n; i++)
             if (fabsf(score[i]) == size) out[i] = y[i];
 }
 
-/* 31 random bits for each position. reference.py holds the same function. */
-KERNEL ints hash(words position, uint32_t first_key, uint32_t second_key) {
-    words x = position * 0x9E3779B1u + first_key;
+/* 31 random bits for each position, as in reference.py. `mix` is linear, so a loop can step it. */
+KERNEL words mix(words position) { return position * 0x9E3779B1u; }
+KERNEL ints dice(words mixed, uint32_t first_key, uint32_t second_key) {
+    words x = mixed + first_key;
     x = (x ^ x >> 16) * 0x21F0AAADu ^ second_key;
     x = (x ^ x >> 15) * 0x735A2D97u;
     return (ints)((x ^ x >> 15) >> 1);
 }
 
-KERNEL words positions(int64_t first) { return (words)lane_numbers() + (uint32_t)first; }
+KERNEL words mixed_from(int64_t first) { return mix((words)lane_numbers() + (uint32_t)first); }
 
 KERNEL void draw(float *restrict out, const float *x, const double *numbers, int64_t start, int64_t n) {
-    int32_t limit = (int32_t)numbers[0];
+    ints limit = all_ints((int32_t)numbers[0]);
     uint32_t first_key = (uint32_t)numbers[1], second_key = (uint32_t)numbers[2];
-    words position = positions(start);
+    words mixed = mixed_from(start);
     EACH_VECTOR(i, n) {
-        AT(out, i) = only(hash(position, first_key, second_key) < limit, AT(x, i));
-        position += LANES;
+        AT(out, i) = only(above(limit, dice(mixed, first_key, second_key)), AT(x, i));
+        mixed += mix((words)all_ints(LANES));
     }
 }
 
 /* Each element meets a random rival from its line, and draws against the higher limit if it is
-   the larger. Its chance of that is its scaled rank, so no line needs sorting. */
+   the larger. Its chance of that is its scaled rank, so no line needs sorting. A run of neighbours
+   shares the shift to its rivals, so that they are read together. */
+#define RIVALS_RUN 16
 KERNEL void ranked_draw(float *restrict out, const float *x, const double *numbers, int64_t start,
                         int64_t n, int32_t row) {
-    int32_t low = (int32_t)numbers[0], high = (int32_t)numbers[1], stride = (int32_t)numbers[4];
-    uint32_t first_key = (uint32_t)numbers[2], second_key = (uint32_t)numbers[3];
-    uint64_t others = row / stride - 1;
-    enum { BATCH = 256 };
+    const floats low = (floats)all_ints((int32_t)numbers[0]), high = (floats)all_ints((int32_t)numbers[1]);
+    const uint32_t first_key = (uint32_t)numbers[2], second_key = (uint32_t)numbers[3];
+    const int32_t stride = (int32_t)numbers[4];
+    const uint64_t others = row / stride - 1;
     for (int64_t first = 0; first < n; first += row) {
         const float *line = x + first;
-        for (int32_t done = 0; done < row; done += BATCH) {
-            int32_t count = row - done < BATCH ? row - done : BATCH;
-            int32_t dice[BATCH] __attribute__((aligned(64))), rivals[BATCH] __attribute__((aligned(64)));
-            float rival_sizes[BATCH];
-            EACH_VECTOR(i, count) {
-                words position = positions(start + first + done + i);
-                ints die = hash(position, first_key, second_key);
-                ints rival = hash(position, second_key, first_key);
-                memcpy(dice + i, &die, sizeof die);
-                memcpy(rivals + i, &rival, sizeof rival);
-            }
-            for (int32_t i = 0; i < count; i++) {
-                int32_t steps = 1 + (int32_t)((uint64_t)(uint32_t)rivals[i] * (uint32_t)others >> 31);
-                int32_t rival = done + i + steps * stride;
-                rivals[i] = rival >= row ? rival - row : rival;
-            }
-            for (int32_t i = 0; i < count; i++) rival_sizes[i] = fabsf(line[rivals[i]]);
-            for (int32_t i = 0; i < count; i++) {
-                float value = line[done + i], size = fabsf(value);
-                int wins = (size > rival_sizes[i]) | ((size == rival_sizes[i]) & (done + i < rivals[i]));
-                out[first + done + i] = dice[i] < (wins ? high : low) ? value : 0;
+        words mixed = mixed_from(start + first);
+        for (int32_t done = 0; done < row; done += LANES * RIVALS_RUN) {
+            words runs = (words)lane_numbers() * RIVALS_RUN + (uint32_t)(start + first + done);
+            const ints shifts = dice(mix(runs), second_key, first_key);
+            for (int32_t i = done; i < row && i < done + LANES * RIVALS_RUN; i += LANES) {
+                int32_t rival = i + stride * (1 + (int32_t)(shifts[(i - done) / RIVALS_RUN] * others >> 31));
+                int32_t wraps = rival >= row;
+                rival -= wraps ? row : 0;
+                floats theirs = *(const loose_floats *)(line + rival);
+                ints lies_before = all_ints(wraps);
+                for (int32_t lane = row - rival; lane < LANES && lane < row - i; lane++)
+                    theirs[lane] = line[rival + lane - row], lies_before[lane] = 1;
+                /* Among equal magnitudes, the earlier wins. Past the line's end, lanes write
+                   where the next line will, or to the padding. */
+                floats value = *(const loose_floats *)(line + i);
+                flags wins = above((ints)magnitude(value) - lies_before, (ints)magnitude(theirs) - 1);
+                flags stays = above((ints)pick(wins, high, low), dice(mixed, first_key, second_key));
+                *(loose_floats *)(out + first + i) = only(stays, value);
+                mixed += mix((words)all_ints(LANES));
             }
         }
     }
 }
 
+/* Both outcomes are summed until the sign is known, so that each value is needed only once. */
+typedef struct {
+    floats side, plus, minus, plus_weight, minus_weight;
+} ballot;
+
+SPECIALISED void cast(ballot *b, floats x, float voice, float weight) {
+    flags is_plus = greater(voice * x, all(0)), is_minus = greater(all(0), voice * x);
+    b->side += voice * x;
+    b->plus = add_where(is_plus, b->plus, weight * x);
+    b->minus = add_where(is_minus, b->minus, weight * x);
+    b->plus_weight = add_where(is_plus, b->plus_weight, all(weight));
+    b->minus_weight = add_where(is_minus, b->minus_weight, all(weight));
+}
+
+SPECIALISED floats elected(const ballot *b, int average) {
+    flags is_minus = greater(all(0), b->side);
+    floats sum = pick(is_minus, b->minus, b->plus), weight = pick(is_minus, b->minus_weight, b->plus_weight);
+    if (average) sum /= pick(equal(weight, all(0)), all(1), weight);
+    return sum;
+}
+
 KERNEL void vote(float *restrict out, operands xs, const float *numbers, int64_t n) {
-    const float *voices = numbers, *weights = numbers + xs.count;
-    int average = numbers[2 * xs.count] != 0;
-    EACH_GROUP(i, n) {
-        floats side[GROUP], sum[GROUP], divisor[GROUP];
-        IN_GROUP(g) side[g] = sum[g] = divisor[g] = all(0);
+    const int average = numbers[2 * xs.count] != 0;
+    for (int64_t i = 0; i < n; i += 2 * LANES) {
+        ballot votes[2] = {0};
         for (int32_t k = 0; k < xs.count; k++)
-            IN_GROUP(g) side[g] += voices[k] * AT(operand(xs, k), i + g * LANES);
-        IN_GROUP(g) side[g] = pick(side[g] < 0, all(-1), all(1));
-        for (int32_t k = 0; k < xs.count; k++) IN_GROUP(g) {
-            floats x = AT(operand(xs, k), i + g * LANES);
-            ints agrees = voices[k] * x * side[g] > 0;
-            sum[g] += only(agrees, weights[k] * x);
-            divisor[g] += only(agrees, all(weights[k]));
-        }
-        if (average) IN_GROUP(g) sum[g] /= pick(divisor[g] == 0, all(1), divisor[g]);
-        IN_GROUP(g) AT(out, i + g * LANES) = sum[g];
+            UNROLLED(h, 2) cast(&votes[h], AT(operand(xs, k), i + h * LANES), numbers[k], numbers[xs.count + k]);
+        UNROLLED(h, 2) AT(out, i + h * LANES) = elected(&votes[h], average);
     }
 }
 

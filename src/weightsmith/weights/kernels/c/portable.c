@@ -2,7 +2,11 @@
 #define LANES 4
 #define TARGET
 #define NAMED(name) name##_portable
-#define WIDEN_FLOATS(in) ((doubles){(in)[0], (in)[1]})
+#ifdef __aarch64__
+#include <arm_neon.h>
+#define WIDEN_HALVES(in) (floats) vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8((const uint8_t *)(in))))
+#define NARROW_TO_HALVES(out, x) vst1_u8((uint8_t *)(out), vreinterpret_u8_f16(vcvt_f16_f32((float32x4_t)(x))))
+#endif
 #define MULTIPLY_ADD(x, y, sum) ((x) * (y) + (sum))
 #include "interpreter.h"
 

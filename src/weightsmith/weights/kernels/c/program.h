@@ -9,7 +9,6 @@
 enum op {
     LOAD, ROUND, CONSTANT, WEIGHTED_SUM, PRODUCT, QUOTIENT, POWER, ABSOLUTE, CLAMP, CHOOSE, DRAW,
     RANKED_DRAW, VOTE, STORE, SUM_ABSOLUTE, DOT, ROW_DOT, COLUMN_DOT, ROW_DIVERGENCE, TALLY,
-    GRAM, /* stands for the DOTs of every pair of its operands; see native.py */
 };
 enum format { F32, F16, BF16, F8_E4M3, F8_E5M2, F8_E8M0 };
 enum place { ABOVE, AT_HIGH, BETWEEN, AT_LOW, TOTALS_PER_BUFFER };
@@ -26,12 +25,25 @@ typedef struct {
 } transfer;
 enum { ENDS_EARLY = -1, TRANSFER_FAILED = -2 };
 
+/* A program that chains.h can run as one loop. Its fields are all doubles, to be filled simply. */
+enum chain_kind { PLAIN_SUM, DELTA_SUM, SUM_VOTE, MEAN_VOTE, TALLIES, DRAWN_SUMS, GRAM };
+enum thinning { WHOLE, BANDED, DRAWN };
+typedef struct {
+    double buffer, weight, scale;
+    double numbers[4]; /* of its two cuts, its draw or its tally */
+} term;
+typedef struct {
+    double kind, thinning, format, count, base, lambda;
+    term terms[];
+} chain;
+
 typedef struct program program;
 /* Runs on the elements `from` to `to` of the block that begins at position `start`. */
 typedef int64_t run_function(const program *, int64_t start, int64_t from, int64_t to);
 
 struct program {
     run_function *run;
+    const chain *chain; /* or none */
     const instruction *instructions;
     const int32_t *operands;
     const double *numbers;

@@ -33,33 +33,6 @@ KERNEL double dot(const float *x, const float *y, int64_t n) {
     return total;
 }
 
-/* The very sums of `dot` for every pair, with each value widened once. A product of two floats is
-   exact as a double, so a fused multiply-add changes nothing. `count` must be a constant. */
-#define MOST_IN_GRAM 4
-#define PAIRS(count) ((count) * ((count) + 1) / 2)
-#define UNROLLED(k, count) _Pragma("GCC unroll 10") for (int k = 0; k < (count); k++)
-__attribute__((always_inline)) KERNEL void gram(operands xs, const int count, double *totals, int64_t n) {
-    const int64_t whole = n - n % STRANDS;
-    const float *x[MOST_IN_GRAM];
-    double strands[PAIRS(MOST_IN_GRAM)][STRANDS];
-    UNROLLED(k, count) x[k] = operand(xs, k);
-    for (int first = 0; first < STRANDS; first += LANES / 2) {
-        doubles sums[PAIRS(MOST_IN_GRAM)], wide[MOST_IN_GRAM];
-        UNROLLED(pair, PAIRS(count)) sums[pair] = (doubles){0};
-        for (int64_t i = first; i < whole; i += STRANDS) UNROLLED(a, count) {
-            wide[a] = WIDEN_FLOATS(x[a] + i);
-            UNROLLED(b, a + 1) sums[PAIRS(a) + b] = MULTIPLY_ADD(wide[a], wide[b], sums[PAIRS(a) + b]);
-        }
-        UNROLLED(pair, PAIRS(count)) *(doubles *)(strands[pair] + first) = sums[pair];
-    }
-    UNROLLED(a, count) UNROLLED(b, a + 1) {
-        double *own = strands[PAIRS(a) + b];
-        fold_strands(own);
-        for (int64_t i = whole; i < n; i++) own[0] += (double)x[a][i] * x[b][i];
-        totals[(PAIRS(a) + b) * TOTALS_PER_BUFFER] += sum_strands(own);
-    }
-}
-
 /* e^x for x <= 0, to about one unit in the last place. The C library's does not vectorise. */
 KERNEL double exponential(double x) {
     x = x < -700 ? -700 : x;
@@ -83,7 +56,7 @@ KERNEL float largest(const float *x, int64_t n) {
     int64_t i = 0;
     for (; i + LANES <= n; i += LANES) {
         floats next = *(const loose_floats *)(x + i);
-        tops = pick(next > tops, next, tops);
+        tops = pick(greater(next, tops), next, tops);
     }
     float top = x[0];
     for (int lane = 0; lane < LANES; lane++) top = LARGER(top, tops[lane]);
@@ -110,31 +83,46 @@ KERNEL double divergence(const float *x, const float *y, int64_t n) {
 }
 
 /* Writes up to a vector past the last value kept; the buffer has room for that. */
-KERNEL float *append(float *end, ints mask, floats values) {
+KERNEL float *append(float *end, flags where, floats values) {
 #ifdef APPEND
-    APPEND(end, mask, values);
+    APPEND(end, where, values);
 #else
     for (int lane = 0; lane < LANES; lane++) {
         *end = values[lane];
-        end -= mask[lane];
+        end -= where[lane];
     }
 #endif
     return end;
 }
 
+typedef struct {
+    ints above, from_high, from_low;
+    float *first, *end; /* of the magnitudes between */
+} counts;
+
+KERNEL counts start_tally(float *between, const double *totals) {
+    float *first = between + (int64_t)totals[BETWEEN];
+    return (counts){.first = first, .end = first};
+}
+
+SPECIALISED void count_sizes(counts *c, floats size, floats low, floats high) {
+    flags from_high = at_least(size, high);
+    c->above = count_where(greater(size, high), c->above);
+    c->from_high = count_where(from_high, c->from_high);
+    c->from_low = count_where(at_least(size, low), c->from_low);
+    c->end = append(c->end, greater(size, low) & ~from_high, size);
+}
+
+KERNEL void end_tally(const counts *c, double *totals) {
+    totals[ABOVE] += sum_lanes(c->above);
+    totals[AT_HIGH] += sum_lanes(c->from_high - c->above);
+    totals[BETWEEN] += c->end - c->first;
+    totals[AT_LOW] += sum_lanes(c->from_low - c->from_high) - (c->end - c->first);
+}
+
 KERNEL void tally(float *x, float low, float high, float *between, double *totals, int64_t n) {
     for (int64_t i = n; i % LANES; i++) x[i] = NAN; /* the padding then fails every comparison */
-    float *first = between + (int64_t)totals[BETWEEN], *end = first;
-    ints above = {0}, from_high = {0}, from_low = {0};
-    EACH_VECTOR(i, n) {
-        floats size = magnitude(AT(x, i));
-        above -= size > high;
-        from_high -= size >= high;
-        from_low -= size >= low;
-        end = append(end, (size > low) & (size < high), size);
-    }
-    totals[ABOVE] += sum_lanes(above);
-    totals[AT_HIGH] += sum_lanes(from_high - above);
-    totals[BETWEEN] += end - first;
-    totals[AT_LOW] += sum_lanes(from_low - from_high) - (end - first);
+    counts c = start_tally(between, totals);
+    EACH_VECTOR(i, n) count_sizes(&c, magnitude(AT(x, i)), all(low), all(high));
+    end_tally(&c, totals);
 }

@@ -1,26 +1,56 @@
 /* Vectors of LANES floats. The including file defines LANES, TARGET and NAMED. */
 
 #define KERNEL static inline TARGET
+/* For a function whose constant arguments each give a loop of its own. */
+#define SPECIALISED __attribute__((always_inline)) KERNEL
 
 typedef float floats __attribute__((vector_size(4 * LANES), may_alias));
-typedef float loose_floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef float loose_floats __attribute__((vector_size(4 * LANES), aligned(1), may_alias));
 typedef double doubles __attribute__((vector_size(4 * LANES), aligned(8), may_alias));
 typedef int32_t ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t words __attribute__((vector_size(4 * LANES)));
+typedef uint32_t loose_words __attribute__((vector_size(4 * LANES), aligned(1), may_alias));
 
 /* Registers are padded, so a loop may run on to the end of its last group of vectors. */
 #define GROUP 4
 #define AT(array, i) (*(floats *)((array) + (i)))
 #define EACH_VECTOR(i, n) _Pragma("GCC unroll 4") for (int64_t i = 0; i < (n); i += LANES)
 #define EACH_GROUP(i, n) for (int64_t i = 0; i < (n); i += GROUP * LANES)
-#define IN_GROUP(g) _Pragma("GCC unroll 4") for (int g = 0; g < GROUP; g++)
+#define UNROLLED(k, count) _Pragma("GCC unroll 10") for (int k = 0; k < (count); k++)
+#define IN_GROUP(g) UNROLLED(g, GROUP)
 
 KERNEL floats all(float value) { return value - (floats){0}; }
-KERNEL floats only(ints mask, floats x) { return (floats)(mask & (ints)x); }
-KERNEL floats pick(ints mask, floats x, floats y) {
-    return (floats)((mask & (ints)x) | (~mask & (ints)y));
-}
+KERNEL ints all_ints(int32_t value) { return value + (ints){0}; }
 KERNEL floats magnitude(floats x) { return (floats)((ints)x & 0x7FFFFFFF); }
+
+/* A truth value for each lane. `&`, `|` and `~` work on them. */
+#if LANES == 16
+typedef __mmask16 flags;
+KERNEL flags greater(floats x, floats y) { return _mm512_cmp_ps_mask(x, y, _CMP_GT_OQ); }
+KERNEL flags at_least(floats x, floats y) { return _mm512_cmp_ps_mask(x, y, _CMP_GE_OQ); }
+KERNEL flags equal(floats x, floats y) { return _mm512_cmp_ps_mask(x, y, _CMP_EQ_OQ); }
+KERNEL flags above(ints x, ints y) { return _mm512_cmpgt_epi32_mask((__m512i)x, (__m512i)y); }
+KERNEL floats only(flags where, floats x) { return _mm512_maskz_mov_ps(where, x); }
+KERNEL floats pick(flags where, floats x, floats y) { return _mm512_mask_blend_ps(where, y, x); }
+KERNEL floats add_where(flags where, floats sum, floats x) {
+    return _mm512_mask_add_ps(sum, where, sum, x);
+}
+KERNEL ints count_where(flags where, ints count) {
+    return (ints)_mm512_mask_sub_epi32((__m512i)count, where, (__m512i)count, (__m512i)all_ints(-1));
+}
+#else
+typedef ints flags;
+KERNEL flags greater(floats x, floats y) { return x > y; }
+KERNEL flags at_least(floats x, floats y) { return x >= y; }
+KERNEL flags equal(floats x, floats y) { return x == y; }
+KERNEL flags above(ints x, ints y) { return x > y; }
+KERNEL floats only(flags where, floats x) { return (floats)(where & (ints)x); }
+KERNEL floats pick(flags where, floats x, floats y) {
+    return (floats)((where & (ints)x) | (~where & (ints)y));
+}
+KERNEL floats add_where(flags where, floats sum, floats x) { return sum + only(where, x); }
+KERNEL ints count_where(flags where, ints count) { return count - where; }
+#endif
 
 KERNEL ints lane_numbers(void) {
     ints lanes = {0};
@@ -28,10 +58,21 @@ KERNEL ints lane_numbers(void) {
     return lanes;
 }
 
-KERNEL int64_t sum_lanes(ints counts) {
-    int64_t total = 0;
+KERNEL int32_t sum_lanes(ints counts) {
+    int32_t total = 0;
     for (int lane = 0; lane < LANES; lane++) total += counts[lane];
     return total;
+}
+
+/* Half of the lanes, in double precision. */
+SPECIALISED doubles widened(floats x, const int half) {
+#ifdef WIDEN_FLOATS
+    return WIDEN_FLOATS(x, half);
+#else
+    typedef double twice __attribute__((vector_size(8 * LANES)));
+    twice wide = __builtin_convertvector(x, twice);
+    return (doubles){wide[2 * half], wide[2 * half + 1]};
+#endif
 }
 
 KERNEL uint32_t bits_of(float value) {

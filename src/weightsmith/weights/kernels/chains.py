@@ -1,0 +1,154 @@
+"""Recognising the programs that c/chains.h runs as one loop.
+
+Each is over terms of the form `scale * thinned(model - base)`, with all tensors in one format.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from enum import IntEnum, auto
+from typing import NamedTuple
+
+from weightsmith.weights.kernels.program import Op, Program
+
+_FORMATS = 0, 1, 2  # float32, float16 and bfloat16
+_MOST_TERMS, _MOST_IN_GRAM = 256, 4  # they lie on the stack
+_NO_TOP: tuple[float, ...] = math.inf, 0
+
+
+class Kind(IntEnum):
+    """The order is that of `enum chain_kind` in c/program.h."""
+
+    PLAIN_SUM = 0
+    DELTA_SUM = auto()
+    SUM_VOTE = auto()
+    MEAN_VOTE = auto()
+    TALLIES = auto()
+    DRAWN_SUMS = auto()
+    GRAM = auto()
+
+
+class Thinning(IntEnum):
+    WHOLE = 0
+    BANDED = auto()
+    DRAWN = auto()
+
+
+class _Node(NamedTuple):
+    op: Op
+    operands: Sequence[_Node]
+    numbers: tuple[float, ...]
+    buffer: int  # of a load
+
+
+class _Term(NamedTuple):
+    buffer: int
+    base: int = -1
+    thinning: Thinning = Thinning.WHOLE
+    numbers: tuple[float, ...] = ()
+    scale: float = 1
+    weight: float = 1
+
+
+class _NoChainError(Exception):
+    pass
+
+
+def chain_of(program: Program) -> list[float] | None:
+    """The fields of `chain` in c/program.h, if the program is one."""
+    values: dict[int, _Node] = {}
+    sinks, formats = [], set()
+    for op, target, operands, numbers in program.instructions:
+        if op is Op.LOAD or op is Op.STORE:
+            formats.add(numbers[0])
+        inputs = () if op is Op.LOAD else [values[x] for x in operands]
+        node = _Node(op, inputs, numbers, operands[0] if op is Op.LOAD else -1)
+        if op < Op.STORE:
+            values[target] = node
+        else:
+            sinks.append(node)
+    if len(formats) != 1 or not formats.issubset(_FORMATS) or program.row != 1:
+        return None
+    try:
+        kind, terms, lambda_ = _recognised(sinks)
+        _require(len({(x.base, x.thinning) for x in terms}) == 1 and len(terms) <= _MOST_TERMS)
+    except _NoChainError:
+        return None
+    fields = [kind, terms[0].thinning, formats.pop(), len(terms), terms[0].base, lambda_]
+    for term in terms:
+        fields += term.buffer, term.weight, term.scale, *(*term.numbers, 0, 0, 0, 0)[:4]
+    return fields
+
+
+def _require(condition: object) -> None:
+    if not condition:
+        raise _NoChainError
+
+
+def _recognised(sinks: Sequence[_Node]) -> tuple[Kind, list[_Term], float]:
+    op, xs = sinks[0].op, [sink.operands[0] for sink in sinks]
+    _require(all(sink.op is op for sink in sinks))
+    if op is Op.STORE:
+        _require(len(sinks) == 1)
+        return _combination(xs[0])
+    if op is Op.TALLY:
+        return Kind.TALLIES, [_delta(x.operands[0])._replace(numbers=x.numbers) for x in sinks], 1
+    if op is Op.SUM_ABSOLUTE:
+        kept, whole = xs[: len(xs) // 2], xs[len(xs) // 2 :]
+        _require(len(kept) == len(whole))
+        _require(all(x.op is Op.DRAW and x.operands[0] is y for x, y in zip(kept, whole, strict=True)))
+        return Kind.DRAWN_SUMS, [*map(_term, kept)], 1
+    _require(op is Op.DOT)
+    members = [x for x, sink in zip(xs, sinks, strict=True) if sink.operands[1] is x]
+    pairs = [(id(y), id(x)) for n, x in enumerate(members) for y in members[: n + 1]]
+    _require(2 <= len(members) <= _MOST_IN_GRAM)
+    _require(pairs == [tuple(map(id, sink.operands)) for sink in sinks])
+    return Kind.GRAM, [_Term(x.buffer) if x.op is Op.LOAD else _delta(x) for x in members], 1
+
+
+def _combination(x: _Node) -> tuple[Kind, list[_Term], float]:
+    if x.op is Op.LOAD:
+        return Kind.PLAIN_SUM, [_Term(x.buffer)], 1
+    _require(x.op is Op.WEIGHTED_SUM)
+    if all(y.op is Op.LOAD for y in x.operands):
+        pairs = zip(x.operands, x.numbers, strict=True)
+        return Kind.PLAIN_SUM, [_Term(y.buffer, weight=weight) for y, weight in pairs], 1
+    _require(len(x.operands) == 2 and x.numbers[0] == 1)
+    (base, inner), kind = x.operands, Kind.DELTA_SUM
+    parts, weights = inner.operands, inner.numbers
+    if inner.op is Op.VOTE:
+        kind, weights = Kind.MEAN_VOTE if weights[-1] else Kind.SUM_VOTE, weights[: len(parts)]
+        _require(weights == inner.numbers[len(parts) : -1])
+    elif inner.op is not Op.WEIGHTED_SUM or parts[0].op is Op.LOAD:
+        parts, weights = [inner], (1,)
+    terms = [_term(y)._replace(weight=weight) for y, weight in zip(parts, weights, strict=True)]
+    _require(terms[0].base == base.buffer)
+    return kind, terms, x.numbers[1]
+
+
+def _term(x: _Node) -> _Term:
+    scale = 1.0
+    if x.op is Op.WEIGHTED_SUM and len(x.operands) == 1:
+        (x,), (scale,) = x.operands, x.numbers
+    if x.op is Op.DRAW:
+        return _Term(*_delta(x.operands[0])[:2], Thinning.DRAWN, x.numbers, scale)
+    if x.op is not Op.CHOOSE:
+        return _delta(x)._replace(scale=scale)
+    score, top = x.operands[0], _NO_TOP
+    if _is_zero(x.operands[1]):
+        x, top = x.operands[2], x.numbers
+    _require(x.op is Op.CHOOSE and x.operands[0] is x.operands[1] is score)
+    _require(_is_zero(x.operands[2]))
+    return _Term(*_delta(score)[:2], Thinning.BANDED, (*x.numbers, *top), scale)
+
+
+def _delta(x: _Node) -> _Term:
+    _require(x.op is Op.WEIGHTED_SUM and x.numbers == (1, -1))
+    model, base = x.operands
+    _require(model.op is base.op is Op.LOAD)
+    return _Term(model.buffer, base.buffer)
+
+
+def _is_zero(x: _Node) -> bool:
+    return x.op is Op.CONSTANT and x.numbers[0] == 0 and math.copysign(1, x.numbers[0]) > 0
