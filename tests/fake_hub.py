@@ -51,6 +51,7 @@ class FakeHub:
         self.honours_ranges = True
         self.lists_sizes = True  # mirrors give them only in the tree
         self.status = None  # answer everything with this error
+        self.failures = []  # (status, headers) for the next requests, one each
         self.missing_bytes = 0  # cut this many from the end of each file or part sent
         self.stalls = False
         self._stopped = threading.Event()
@@ -126,6 +127,8 @@ class _Handler(BaseHTTPRequestHandler):
         hub.requests.append(Request(self.command, self.headers["Host"], url.path, authorization))
         if hub.stalls:
             return hub._stopped.wait()
+        if hub.failures:
+            return self.reply(*hub.failures.pop(0))
         if hub.status:
             return self.reply(hub.status)
         route = _LISTING.fullmatch(url.path) or _FILE.fullmatch(url.path)

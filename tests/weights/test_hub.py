@@ -3,12 +3,13 @@ import json
 import pickle
 import random
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 from huggingface_hub import constants, file_download, scan_cache_dir
 
 from fake_hub import TOKEN, FakeHub
-from weightsmith.errors import InputError, OutputError, WeightsmithWarning
+from weightsmith.errors import InputError, OutputError, WeightsmithNote, WeightsmithWarning
 from weightsmith.weights.formats import hub as hub_format
 from weightsmith.weights.formats.hub import FIRST_CHUNK, open_repository
 
@@ -23,7 +24,13 @@ both_ways = pytest.mark.parametrize(
 
 
 @pytest.fixture
-def hub(tmp_path):
+def waits(monkeypatch):
+    monkeypatch.setattr(hub_format, "time", SimpleNamespace(sleep=(seconds := []).append))
+    return seconds
+
+
+@pytest.fixture
+def hub(tmp_path, waits):
     with FakeHub(tmp_path / "cache") as hub:
         hub.add(REPO, FILES)
         yield hub
@@ -137,7 +144,7 @@ def test_an_unreachable_hub_leaves_the_cache(hub, monkeypatch, outage, cause):
         hub.stop()
     elif outage == "stalled":
         hub.stalls = True
-        monkeypatch.setattr(hub_format, "LISTING_TIMEOUT", 0.1)
+        monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 0.1)
     else:
         hub.status = outage
     with pytest.warns(WeightsmithWarning, match=f"cached files.*{cause}"):
@@ -197,6 +204,27 @@ def test_a_server_error_in_a_range_request(hub):
     hub.status = 502
     with pytest.raises(InputError, match=r"failed \(HTTP 502\)"):
         file.read(0, 8)
+
+
+def test_passing_failures_are_waited_out(hub, waits):
+    hub.failures = [(503, {"RateLimit": '"api";r=9;t=200'}), (429, {"Retry-After": "7"})]
+    file = open_repository(REPO, None).file(NAME)
+    hub.failures = [(429, {"RateLimit": '"resolvers";r=0;t=55'})]
+    with pytest.warns(WeightsmithNote, match="pause of 55 s"):
+        assert file.read(0, 8) == WEIGHTS[:8]
+    hub.failures = [(429, {"Retry-After": "3600"})]
+    with pytest.raises(InputError, match="too many requests"):
+        open_repository(REPO, None)
+    assert waits == [1, 7, 55]
+
+
+def test_cached_files_outlast_a_token(hub, monkeypatch):
+    hub.add("owner/private", FILES, private=True)
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    open_repository("owner/private", None).file("config.json").path()
+    monkeypatch.setenv("HF_TOKEN", "")
+    with pytest.warns(WeightsmithWarning, match=r"cached files.*refuses to list it \(HTTP 401"):
+        assert open_repository("owner/private", None).file("config.json").read() == b"{}"
 
 
 def test_a_damaged_cache_is_named(hub):

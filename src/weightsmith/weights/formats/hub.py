@@ -6,10 +6,12 @@ import errno
 import os
 import re
 import threading
+import time
 import uuid
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from huggingface_hub import HfApi, constants, get_session, hf_hub_download, hf_hub_url
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RevisionNotFoundError
@@ -19,14 +21,18 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
     validate_repo_id,
 )
 
-from weightsmith.errors import InputError, OutputError, WeightsmithError, warn
+from weightsmith.errors import InputError, OutputError, WeightsmithError, WeightsmithNote, warn
 from weightsmith.weights.files import File, Folder, Handle, LocalFile
 
-LISTING_TIMEOUT = 10.0
+T = TypeVar("T")
+
+RETRY_WAITS = (1, 2, 4)  # in seconds
+LONGEST_WAIT = 300  # the window of the Hub's rate limits
 FIRST_CHUNK = 1 << 20  # holds nearly any safetensors header; smaller files are just downloaded
 LATER_CHUNK = 1 << 16
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
+_PASSING = (408, 429, 500, 502, 503, 504)
 _UNWRITABLE = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES)
 _LOCKS: dict[Path, threading.Lock] = {}  # kept apart from the files, so that those can be pickled
 
@@ -83,11 +89,16 @@ class HubFolder(Folder):
                 "offline mode is on. Check the path, or unset HF_HUB_OFFLINE to download it."
             )
         try:
-            return self._list_online()
+            return _retried(
+                self._list_online, lambda status: status in _PASSING and not self._list_cached()
+            )
         except Exception as error:  # noqa: BLE001 - the HTTP library varies with huggingface_hub
-            if refusal := _refusal(error, self):
+            refusal = _refusal(error, self)
+            # As in huggingface_hub, cached files outlast a token that has expired.
+            if refusal and (isinstance(error, RevisionNotFoundError) or not self._list_cached()):
                 raise refusal from None
-            trouble = f"the Hugging Face Hub at {_endpoint()} cannot be reached ({_cause(error)})"
+            what = "refuses to list it" if refusal else "cannot be reached"
+            trouble = f"the Hugging Face Hub at {_endpoint()} {what} ({_cause(error)})"
         if cached := self._list_cached():
             warn(f"Using the cached files of {self.label} (commit {cached[0][:7]}): {trouble}.")
             return cached
@@ -97,8 +108,9 @@ class HubFolder(Folder):
         )
 
     def _list_online(self) -> tuple[str, dict[str, int]]:
+        timeout = constants.HF_HUB_ETAG_TIMEOUT
         info = HfApi().model_info(
-            self.repo_id, revision=self._wanted, files_metadata=True, timeout=LISTING_TIMEOUT
+            self.repo_id, revision=self._wanted, files_metadata=True, timeout=timeout
         )
         if not info.sha or not _COMMIT.fullmatch(info.sha):
             raise ValueError("no commit in the listing")
@@ -108,7 +120,7 @@ class HubFolder(Folder):
         # Mirrors leave the sizes out. The tree has them, but `list_repo_tree` takes no time-out.
         url = f"{constants.ENDPOINT}/api/models/{self.repo_id}/tree/{info.sha}?recursive=true"
         while url:
-            page = get_session().get(url, headers=_headers(), timeout=LISTING_TIMEOUT)
+            page = get_session().get(url, headers=_headers(), timeout=timeout)
             hf_raise_for_status(page)
             sizes |= {item["path"]: item["size"] for item in page.json() if item["type"] == "file"}
             # Only the query is taken from the link, since a mirror's may name another host.
@@ -160,7 +172,13 @@ class HubFile(File):
         if offset < start or end > start + len(data):
             start = 0 if end <= FIRST_CHUNK else offset
             stop = min(self.size, max(end, FIRST_CHUNK, start + LATER_CHUNK))
-            fetched = self._fetch_range(start, stop)
+            try:
+                fetched = _retried(
+                    lambda: self._fetch_range(start, stop),
+                    lambda status: status is None or status in _PASSING,
+                )
+            except Exception as error:  # noqa: BLE001 - as in listing
+                raise self._failure(error) from None
             if fetched is None:
                 return super().read(offset, count)
             start, data = self._chunk = start, fetched
@@ -170,25 +188,22 @@ class HubFile(File):
         """Return None if the server does not honour the range."""
         url = hf_hub_url(self._folder.repo_id, self._name, revision=self._folder.revision)
         span = f"{start}-{stop - 1}"
-        try:
-            session: Any = get_session()
-            headers = _headers() | {"Range": f"bytes={span}", "Accept-Encoding": "identity"}
-            options = {"headers": headers, "timeout": constants.HF_HUB_DOWNLOAD_TIMEOUT}
-            # Both httpx and requests drop the token when they follow a redirect to another host.
-            is_httpx = callable(session.stream)
-            with (
-                session.stream("GET", url, **options)
-                if is_httpx
-                else session.get(url, stream=True, **options)
-            ) as response:
-                hf_raise_for_status(response)
-                if not response.headers.get("Content-Range", "").startswith(f"bytes {span}/"):
-                    return None
-                data: bytes = response.read() if is_httpx else response.content
-            if len(data) != stop - start:
-                raise EOFError
-        except Exception as error:  # noqa: BLE001 - the HTTP library varies with huggingface_hub
-            raise self._failure(error) from None
+        session: Any = get_session()
+        headers = _headers() | {"Range": f"bytes={span}", "Accept-Encoding": "identity"}
+        options = {"headers": headers, "timeout": constants.HF_HUB_DOWNLOAD_TIMEOUT}
+        # Both httpx and requests drop the token when they follow a redirect to another host.
+        is_httpx = callable(session.stream)
+        with (
+            session.stream("GET", url, **options)
+            if is_httpx
+            else session.get(url, stream=True, **options)
+        ) as response:
+            hf_raise_for_status(response)
+            if not response.headers.get("Content-Range", "").startswith(f"bytes {span}/"):
+                return None
+            data: bytes = response.read() if is_httpx else response.content
+        if len(data) != stop - start:
+            raise EOFError
         return data
 
     def _download(self) -> LocalFile:
@@ -230,6 +245,29 @@ class HubFile(File):
         )
 
 
+def _retried(request: Callable[[], T], may_pass: Callable[[int | None], bool]) -> T:
+    """huggingface_hub repeats a download that fails, but not a listing or a request of ours."""
+    for usual in RETRY_WAITS:
+        try:
+            return request()
+        except Exception as error:
+            wait = max(usual, _wait_asked(error))
+            if wait > LONGEST_WAIT or not may_pass(_status(error)):
+                raise
+        if wait > 10:
+            warn(f"The Hugging Face Hub asks for a pause of {wait} s. Waiting.", WeightsmithNote)
+        time.sleep(wait)
+    return request()
+
+
+def _wait_asked(error: Exception) -> int:
+    headers = getattr(_response(error), "headers", {})
+    # Every answer has RateLimit. It is the cause only if no requests remain.
+    spent = re.search(r"\br=0\s*;\s*t=(\d+)", headers.get("RateLimit", ""))
+    seconds = spent[1] if spent else headers.get("Retry-After", "")
+    return int(seconds) if re.fullmatch(r"[0-9]{1,9}", seconds) else 0
+
+
 def _refusal(error: Exception, folder: HubFolder, file: str = "") -> InputError | None:
     """Explain an answer of the Hub that trying again would not change."""
     page = f"{_endpoint()}/{folder.repo_id}"
@@ -256,9 +294,13 @@ def _chain(error: BaseException | None) -> list[BaseException]:
     return links
 
 
-def _status(error: Exception) -> int | None:
+def _response(error: Exception) -> Any:
     responses = (getattr(link, "response", None) for link in _chain(error))
-    return next((response.status_code for response in responses if response is not None), None)
+    return next((response for response in responses if response is not None), None)
+
+
+def _status(error: Exception) -> int | None:
+    return getattr(_response(error), "status_code", None)
 
 
 def _cause(error: Exception) -> str:
