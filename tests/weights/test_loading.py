@@ -86,6 +86,21 @@ def test_an_index_left_over_from_an_earlier_save(llamas, sharded):
     assert_holds(sharded, tiny.tensors_in(llamas[1]))
 
 
+def test_of_two_saves_the_one_that_transformers_reads_is_read(model, llamas, sharded):
+    shutil.copy(Path(llamas[1], "model.safetensors"), sharded)
+    with pytest.warns(ws.WeightsmithWarning, match=r"both model\.safetensors and shards"):
+        assert_holds(sharded, tiny.loaded(sharded).state_dict())
+    assert_holds(sharded / INDEX, model.state_dict())
+
+
+def test_a_config_that_names_its_weights(llamas, sharded, tmp_path):
+    shutil.copy(Path(llamas[1], "model.safetensors"), sharded / "own.safetensors")
+    config = tiny.config_in(sharded) | {"transformers_weights": "own.safetensors"}
+    (sharded / "config.json").write_text(json.dumps(config))
+    out = ws.load(sharded).save(tmp_path / "out", fsync=False)
+    assert_close(tiny.loaded(out).state_dict(), tiny.loaded(sharded).state_dict())
+
+
 def list_in_index(shard, name, place):
     index = json.loads((shard.parent / INDEX).read_text())
     index["weight_map"][name] = place

@@ -14,6 +14,7 @@ Json = dict[str, Any]
 SideFiles = Mapping[str, File | bytes]
 
 CONFIG = "config.json"
+WEIGHTS_KEY = "transformers_weights"  # in a config, the file to read in place of the usual ones
 _HEAD_BYTES = 1 << 20
 MODULES = "modules.json"  # lists the parts of a sentence-transformers model
 MAX_JSON_BYTES = 500_000_000
@@ -100,6 +101,7 @@ def read_config(folder: Folder) -> Json | None:
         level = [child for node in nodes for child in node if isinstance(child, dict | list)]
     if level:
         raise InputError(f"{file.label} is nested more than {MAX_JSON_DEPTH} levels deep.")
+    config.pop(WEIGHTS_KEY, None)  # a result has the usual files
     return config
 
 

@@ -6,15 +6,21 @@ import re
 from collections.abc import Iterable
 from pathlib import PurePosixPath
 
-from weightsmith.errors import InputError, Problems, listing
+from weightsmith.errors import InputError, Problems, listing, warn
 from weightsmith.weights.files import File, Folder
 from weightsmith.weights.formats.safetensors import read_safetensors
-from weightsmith.weights.formats.side_files import read_json, refuse_lfs_pointer
+from weightsmith.weights.formats.side_files import (
+    CONFIG,
+    WEIGHTS_KEY,
+    read_json,
+    refuse_lfs_pointer,
+)
 from weightsmith.weights.tensor import LazyTensor
 
 Tensors = dict[str, LazyTensor]
 
 INDEX = ".index.json"
+# Safetensors wins over a pickle.
 _STEMS = (
     "model.safetensors",
     "pytorch_model.bin",
@@ -23,8 +29,6 @@ _STEMS = (
     "adapter_model.safetensors",
     "adapter_model.bin",
 )
-# Safetensors wins over a pickle, and an index over a single file.
-_PREFERRED = [name for stem in _STEMS for name in (stem + INDEX, stem)]
 _SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
 _TRAINER_STATE = re.compile(r"(training_args|optimizer|scheduler|scaler|rng_state\w*)\.\w+")
 STANDARD_NAME = re.compile(
@@ -57,9 +61,11 @@ def read_weight_file(file: File) -> Tensors:
 
 def read_weights(folder: Folder) -> Tensors:
     names = [name for name in folder.names if "/" not in name]
-    for name in _PREFERRED:
-        if name in names and not _is_stale_index(folder, name):
-            return read_entry(folder, name)
+    if CONFIG in names and (named := read_json(folder.file(CONFIG)).get(WEIGHTS_KEY)) in names:
+        return read_entry(folder, named)
+    for stem in _STEMS:
+        if stem in names or stem + INDEX in names:
+            return read_entry(folder, _file_or_index(folder, stem))
     for suffix in [suffix + INDEX for suffix in _SUFFIXES] + list(_SUFFIXES):
         found = sorted(
             name
@@ -87,12 +93,21 @@ def read_weights(folder: Folder) -> Tensors:
     )
 
 
-def _is_stale_index(folder: Folder, name: str) -> bool:
-    """transformers leaves the old index behind when it saves one file over shards."""
-    if not name.endswith(INDEX) or name.removesuffix(INDEX) not in folder.names:
-        return False
-    places = read_json(folder.file(name)).get("weight_map")
-    return isinstance(places, dict) and folder.names.isdisjoint(map(str, places.values()))
+def _file_or_index(folder: Folder, name: str) -> str:
+    """transformers reads the single file, and may leave either behind when it saves the other."""
+    index = name + INDEX
+    if name not in folder.names or index not in folder.names:
+        return name if name in folder.names else index
+    places = read_json(folder.file(index)).get("weight_map")
+    shards = set(map(str, places.values())) if isinstance(places, dict) else set()
+    if name in shards:
+        return index
+    if not folder.names.isdisjoint(shards):
+        warn(
+            f"{folder.label} holds both {name} and shards, which may be of different saves. As in "
+            f"transformers, {name} is read. To read the shards, remove it or name {index}."
+        )
+    return name
 
 
 def read_modules(folder: Folder, modules: Iterable[str]) -> Tensors:
