@@ -101,6 +101,13 @@ def test_a_config_that_names_its_weights(llamas, sharded, tmp_path):
     assert_close(tiny.loaded(out).state_dict(), tiny.loaded(sharded).state_dict())
 
 
+def test_every_file_of_a_tokenizer_is_carried(sharded):
+    names = {"target_vocab.json", "entity_vocab.json", "audio_tokenizer_config.json"}
+    for name in *names, "trainer_state.json":
+        (sharded / name).write_text("{}")
+    assert set(ws.load(sharded).files) == {*names, "generation_config.json"}
+
+
 def list_in_index(shard, name, place):
     index = json.loads((shard.parent / INDEX).read_text())
     index["weight_map"][name] = place

@@ -21,13 +21,15 @@ MAX_JSON_BYTES = 500_000_000
 MAX_JSON_DEPTH = 64
 
 TOKENIZER_FILES = re.compile(
-    r"(tokenizer(_config)?|special_tokens_map|added_tokens|vocab(-src|-tgt)?|tekken|normalizer)"
-    r"\.json|(vocab|merges|dict)\.txt|bpe\.codes|[^/]+\.(model(\.v\d+)?|spm|tiktoken)"
+    r"(tokenizer(_config)?|special_tokens_map|added_tokens|vocab(-src|-tgt)?|tekken|normalizer"
+    r"|(entity|target)_vocab|emoji|byte_maps|word_(shape|pronunciation))\.json"
+    r"|(vocab|merges|dict)\.txt|bpe\.codes|prophetnet\.tokenizer"
+    r"|[^/]+\.(model(\.v\d+)?|spm|tiktoken)"
 )
 CHAT_TEMPLATE_FILES = re.compile(r"chat_template\.(jinja|json)|additional_chat_templates/.+\.jinja")
 _OTHER_FILES = re.compile(
-    r"(generation|(video_|audio_)?(pre)?processor|feature_extractor|open_clip|sentence_\w+)"
-    r"_config\.json|config_sentence_transformers\.json|modules\.json"
+    r"(generation|(video_|audio_)?(pre)?processor|feature_extractor|open_clip|sentence_\w+"
+    r"|audio_tokenizer)_config\.json|config_sentence_transformers\.json|modules\.json"
     r"|predictor\.json|heads/[^/]+\.safetensors"
 )
 _LFS_POINTER = b"version https://git-lfs"
