@@ -4,6 +4,7 @@ import copy
 import json
 import subprocess
 import sys
+import warnings
 
 import numpy as np
 import peft
@@ -186,6 +187,27 @@ def test_every_spelling_gives_one_object(pair):
     assert changed == {"q_proj", "o_proj"}
 
 
+@pytest.mark.parametrize(
+    ("named", "is_other"),
+    [
+        ("{}/base/", False),
+        ("{}/elsewhere/base", True),
+        ("/another/machine/base", False),
+        ("owner/Base", False),
+        ("owner/base-bnb-4bit", False),
+        ("/cache/models--owner--base/snapshots/0a1b", False),
+        ("owner/base-instruct", True),
+        (None, False),
+    ],
+)
+def test_another_base_is_noted(pair, tmp_path, named, is_other):
+    (tmp_path / "elsewhere/base").mkdir(parents=True)
+    edit(tmp_path / "lora", base_model_name_or_path=named and named.format(tmp_path))
+    with warnings.catch_warnings(record=True, action="always") as notes:
+        ws.load("+".join(pair))
+    assert ["was trained on" in str(note.message) for note in notes] == [True] * is_other
+
+
 def test_plus_in_a_path(pair, tmp_path):
     assert "lm_head.weight" in ws.load(tiny.saved(MODELS["llama"](), tmp_path / "c++"))
     with pytest.raises(InputError, match=r"one \+"):
@@ -279,3 +301,7 @@ def test_revisions_on_the_hub(pair, tmp_path):
         assert loader.load("owner/base@old+owner/lora@v1") is model
         assert tuple(place.revision for place in model.locations) == commits
         torch.testing.assert_close(model.state_dict(), expected, rtol=0, atol=0)
+        hub.add("owner/base", pair[0])
+        edit(tmp_path / "lora", revision=commits[0])
+        with pytest.warns(ws.WeightsmithNote, match=f"trained on owner/base@{commits[0]}"):
+            loader.load(f"owner/base+{pair[1]}")

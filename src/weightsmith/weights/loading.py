@@ -8,7 +8,7 @@ from collections.abc import Hashable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from weightsmith.errors import InputError, warn
+from weightsmith.errors import InputError, WeightsmithNote, warn
 from weightsmith.weights.checkpoint import Checkpoint
 from weightsmith.weights.formats.weight_files import NoWeightsError
 from weightsmith.weights.locations import Location, local_path, not_found
@@ -172,6 +172,14 @@ class Loader:
         key = base, frozenset(path.resolve() for path in adapter.stored.inputs)
         if key not in self._loaded:
             self._loaded[key] = apply_adapter(base, adapter)
+            if adapter.has_other_base(base, self._beside):
+                own = adapter.base()
+                at = f"@{own.revision}" if own.revision else ""
+                warn(
+                    f"{adapter.name} was trained on {own.name}{at}, and is applied to {base.name}. "
+                    "Unless those have the same weights, it will not act as it did in training.",
+                    WeightsmithNote,
+                )
         return self._loaded[key]
 
 

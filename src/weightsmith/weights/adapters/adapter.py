@@ -19,6 +19,7 @@ ADAPTER_CONFIG = "adapter_config.json"
 PREFIX = "base_model.model."
 MERGE_IN_PEFT = "Merge the adapter with peft's merge_and_unload(), save that model and use it."
 
+_BASE = "base_model_name_or_path"
 _WEIGHTS = [f"adapter_model.{kind}{end}" for kind in ("safetensors", "bin") for end in (INDEX, "")]
 # Each of these is implemented, shows in the tensors, or matters only during training.
 _HARMLESS = re.compile(
@@ -41,10 +42,27 @@ class Adapter:
         return self.stored.name
 
     def base(self) -> Location:
-        name, revision = map(self.settings.get, ("base_model_name_or_path", "revision"))
+        name, revision = map(self.settings.get, (_BASE, "revision"))
         if not name or not isinstance(name, str):
-            raise InputError(f"Its {ADAPTER_CONFIG} has no base_model_name_or_path.")
+            raise InputError(f"Its {ADAPTER_CONFIG} has no {_BASE}.")
         return Location(name, str(revision) if revision else None)
+
+    def has_other_base(self, base: Checkpoint, beside: Path | None) -> bool:
+        """Whether its config names another model. Only names can tell, and copies keep theirs."""
+        if len(base.locations) != 1 or not isinstance(self.settings.get(_BASE), str):
+            return False
+        own, given = (
+            Location(self.settings[_BASE], self.settings.get("revision")),
+            base.locations[0],
+        )
+        path = local_path(own.name, beside)
+        if path and path.resolve() in {folder.resolve() for folder in base.inputs}:
+            return False
+        if own.name == given.name and re.fullmatch("[0-9a-f]{40}", str(own.revision)):
+            return given.revision not in (None, own.revision)
+        if path and not given.revision:
+            return True
+        return bool(own.name) and _model_name(own.name) != _model_name(given.name)
 
     def rank(self, module: str) -> float:
         return self._setting(module, "rank_pattern", "r")
@@ -66,6 +84,12 @@ class Adapter:
             if re.match(rf"(.*\.)?({pattern})$", module):
                 return float(value)
         return float(self.settings.get(default, 8))
+
+
+def _model_name(place: str) -> str:
+    """What a Hub id has in common with its mirrors, its folders and its copies for QLoRA."""
+    place = re.sub(r"/snapshots/\w+$", "", place.replace("\\", "/").rstrip("/").lower())
+    return re.sub(r"(-unsloth)?-bnb-[48]bit$", "", re.split("/|--", place)[-1])
 
 
 def open_folder(location: Location, beside: Path | None) -> Folder:
