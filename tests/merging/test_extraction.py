@@ -24,6 +24,8 @@ SMALL = {**tiny.LLAMA, "num_hidden_layers": 1, "pad_token_id": 0}
 VISION = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2}
 VISION |= {"num_hidden_layers": 1, "image_size": 8, "patch_size": 4}
 T5 = {"vocab_size": 48, "d_model": 16, "d_kv": 8, "d_ff": 24, "num_layers": 1, "num_heads": 2}
+SWIN = {"image_size": 8, "patch_size": 2, "window_size": 2, "embed_dim": 4}
+SWIN |= {"depths": [1, 1], "num_heads": [1, 1]}
 LLAVA = {
     "text_config": {**SMALL, "model_type": "llama"},
     "vision_config": {**VISION, "model_type": "clip_vision_model"},
@@ -32,7 +34,7 @@ LLAVA = {
 
 def logits(model):
     inputs = {"input_ids": IDS}
-    if model.config.model_type in ("vit", "dinov2"):
+    if model.config.model_type in ("vit", "dinov2", "swin"):
         inputs = {"pixel_values": torch.linspace(-1, 1, 192).reshape(1, 3, 8, 8)}
     elif model.config.model_type == "t5":
         inputs["decoder_input_ids"] = IDS
@@ -61,6 +63,7 @@ def assert_reproduces(model, base, folder, start=None):
         ("GPTNeoXForCausalLM", SMALL),
         ("ViTForImageClassification", VISION),
         ("Dinov2ForImageClassification", VISION),
+        ("SwinForImageClassification", SWIN),
         ("DistilBertForMaskedLM", {"vocab_size": 48, "dim": 16, "n_layers": 1, "n_heads": 2}),
         ("MambaForCausalLM", {"vocab_size": 48, "hidden_size": 8, "num_hidden_layers": 1}),
         ("LlavaForConditionalGeneration", LLAVA),
@@ -132,6 +135,12 @@ def test_what_an_adapter_cannot_hold(llamas):
         extract_lora(llamas[1], llamas[0], rank=0)
     with pytest.warns(WeightsmithWarning, match="rms_norm_eps"):
         extract_lora(tiny.llama(1, rms_norm_eps=0.1), llamas[0])
+
+
+def test_layers_that_transformers_splits_are_warned_of():
+    base = tiny.build("Dinov2Model", **VISION, use_swiglu_ffn=True)
+    with pytest.warns(WeightsmithWarning, match="may rename the layers of dinov2"):
+        extract_lora(tiny.tuned(base, 1), base, rank=1)
 
 
 def test_command_extracts_a_recipe(llamas, tmp_path, capsys):

@@ -15,18 +15,16 @@ from weightsmith.errors import InputError, WeightsmithNote, listing, warn
 from weightsmith.weights.adapters.exporting import Pair, as_adapter
 from weightsmith.weights.adapters.factoring import factorize, workspace_bytes
 from weightsmith.weights.adapters.names import (
-    KNOWN_FAMILIES,
     TASK_HEAD,
     conv1d_weights,
     find_names,
+    knows_live_names,
 )
 from weightsmith.weights.arrays import ArrayTensor
 from weightsmith.weights.checkpoint import Checkpoint
 from weightsmith.weights.comparing import equal
 from weightsmith.weights.engine import running
-from weightsmith.weights.formats.side_files import (
-    belongs_to_tokenizer,
-)
+from weightsmith.weights.formats.side_files import belongs_to_tokenizer
 from weightsmith.weights.loading import Loader, load
 from weightsmith.weights.output.tensors import each_named
 from weightsmith.weights.roles import (
@@ -97,15 +95,11 @@ def extract_lora(
             f"{model.name} and {base.name} differ in no Linear layer, so there is no LoRA to "
             "extract. Check that the model and the base are the ones that you meant."
         )
-    config = model.config or {}
-    if (
-        (kind := config.get("model_type"))
-        and not KNOWN_FAMILIES.fullmatch(str(kind))
-        and "auto_map" not in config
-    ):
+    if not knows_live_names(config := model.config or {}):
         warn(
-            f"transformers may rename the layers of {kind} as it loads them, and peft would then "
-            "skip their factors. Check once that peft warns of no unexpected or missing keys."
+            f"transformers may rename the layers of {config['model_type']} as it loads them, and "
+            "peft would then skip their factors. Check once that peft warns of no unexpected or "
+            "missing keys."
         )
     # peft expects a task's head in every adapter for that task.
     kept = [name for name in model if name in changes or TASK_HEAD.fullmatch(name)]

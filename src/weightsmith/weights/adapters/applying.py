@@ -9,14 +9,8 @@ from weightsmith.errors import InputError, Problems, WeightsmithNote, listing, w
 from weightsmith.weights.adapters.adapter import ADAPTER_CONFIG, MERGE_IN_PEFT, Adapter
 from weightsmith.weights.adapters.contents import Contents, sort_contents
 from weightsmith.weights.adapters.lora import adapted_bias, adapted_weight
-from weightsmith.weights.adapters.names import (
-    conv1d_weights,
-    find_names,
-)
-from weightsmith.weights.adapters.reshaping import (
-    with_task_head,
-    with_vocabulary,
-)
+from weightsmith.weights.adapters.names import conv1d_weights, find_names
+from weightsmith.weights.adapters.reshaping import with_task_head, with_vocabulary
 from weightsmith.weights.checkpoint import Checkpoint
 from weightsmith.weights.comparing import equal
 from weightsmith.weights.dtypes import DType

@@ -18,10 +18,10 @@ TASKS = {
 }
 
 _CONV1D = re.compile(r"(.*\.)?(c_attn|q_attn|c_proj|c_fc)\.weight")
-_VISION_TRANSFORMERS = ("vit", "deit", "vit_mae", "vit_msn", "ijepa")
+_VISION_TRANSFORMERS = ("vit", "deit", "vit_mae", "vit_msn", "ijepa", "swin")
 _DINOS = ("dinov2", "dinov2_with_registers")
 # Those whose live names are known: the rules below cover them, or transformers keeps their names.
-KNOWN_FAMILIES = re.compile(
+_KNOWN_FAMILIES = re.compile(
     rf"{'|'.join(_VISION_TRANSFORMERS + _DINOS)}|bart|(distil|modern)?bert|(xlm-)?roberta"
     r"|deberta-v2|falcon|gemma[23]?|gemma3_text|gpt2|gpt_neox|llama|llava|mamba|mi[sx]tral"
     r"|mpnet|m?t5|olmo2|opt|phi3?|qwen[23]|qwen2(_5)?_vl|smollm3|whisper"
@@ -33,6 +33,8 @@ _IN_VISION_TRANSFORMERS = [
     (r"\.attention\.output\.dense\.", ".attention.o_proj."),
     (r"\.intermediate\.dense\.", ".mlp.fc1."),
     (r"\.output\.dense\.", ".mlp.fc2."),
+    (r"(\.blocks\.\d+\.attention)\.self\.([qkv])(uery|ey|alue)\.", r"\1.\2_proj."),  # Swin
+    (r"\.self\.(?=relative_position_bias_table)", ".relative_position_bias."),
 ]
 _IN_MULTIMODAL_MODELS = [
     (r"^language_model\.lm_head\.", "lm_head."),
@@ -72,6 +74,14 @@ def find_names(names: Iterable[str], known: Collection[str]) -> dict[str, str]:
 def _spelling(name: str) -> str:
     core = core_name(name).removeprefix("language_model.")
     return _renamed(core, _IN_ALL_MODELS + _IN_VISION_TRANSFORMERS)
+
+
+def knows_live_names(config: Json) -> bool:
+    kind = config.get("model_type")
+    if not kind or "auto_map" in config:
+        return True
+    # transformers 5 splits the input matrix of DINOv2's SwiGLU in two.
+    return _KNOWN_FAMILIES.fullmatch(str(kind)) is not None and not config.get("use_swiglu_ffn")
 
 
 def live_names(names: Collection[str], config: Json) -> dict[str, str]:

@@ -9,11 +9,7 @@ from dataclasses import replace
 from weightsmith.errors import InputError, WeightsmithNote, listing, warn
 from weightsmith.weights.adapters.adapter import Adapter
 from weightsmith.weights.adapters.contents import Contents
-from weightsmith.weights.adapters.names import (
-    TASK_HEAD,
-    TASKS,
-    find_names,
-)
+from weightsmith.weights.adapters.names import TASK_HEAD, TASKS, find_names
 from weightsmith.weights.checkpoint import Checkpoint
 from weightsmith.weights.formats.side_files import (
     CHAT_TEMPLATE_FILES,
@@ -23,11 +19,7 @@ from weightsmith.weights.formats.side_files import (
     read_json,
     with_setting,
 )
-from weightsmith.weights.roles import (
-    is_head_weight,
-    is_token_embedding,
-    token_embedding,
-)
+from weightsmith.weights.roles import is_head_weight, is_token_embedding, token_embedding
 from weightsmith.weights.tensor import LazyTensor
 
 _OLD_HEAD = re.compile(
