@@ -1,5 +1,6 @@
 """Real transformers classes at tiny size: nothing is lost, and the result loads."""
 
+import copy
 import json
 import warnings
 from pathlib import Path
@@ -11,6 +12,8 @@ from safetensors.torch import load_file, save_file
 import tiny
 import weightsmith as ws
 from tiny import LLAMA
+from weightsmith.merging.architecture.configs import clashes
+from weightsmith.merging.architecture.model import Model
 
 BERT = {key: value for key, value in LLAMA.items() if key != "num_key_value_heads"}
 VISION = {
@@ -347,6 +350,25 @@ def test_configs_that_differ_are_refused_or_warned_of(tmp_path):
     edit(y, rope_theta=5e5)
     with pytest.warns(ws.WeightsmithWarning, match="rope_theta is 10000 and 500000"):
         ws.merge("linear", [base, y])
+
+
+@pytest.mark.parametrize(
+    ("kind", "old"),
+    [
+        ("llama", {"rope_theta": 7.0, "rope_scaling": {"type": "linear", "factor": 2.0}}),
+        ("gemma3_text", {"rope_theta": 7.0, "rope_local_base_freq": 3.0}),
+        ("modernbert", {"global_rope_theta": 7.0, "local_rope_theta": 3.0}),
+        ("qwen2_vl", {"rope_theta": 7.0, "rope_scaling": {"type": "mrope", "mrope_section": [1]}}),
+    ],
+)
+def test_a_config_is_the_same_after_transformers_rewrites_it(kind, old):
+    def model(config):
+        return Model(ws.Checkpoint({}, {"model_type": kind, **config}))
+
+    new = tiny.transformers.AutoConfig.for_model(kind, **copy.deepcopy(old)).to_diff_dict()
+    assert not any(clashes(model(old), model(new)))
+    other = clashes(model(old | {next(iter(old)): 9}), model(new))
+    assert other.behaviour == ["rope_theta is 9 and 7"]
 
 
 def test_plain_files_keep_counters_whole_and_refuse_a_negative_variance(tmp_path):

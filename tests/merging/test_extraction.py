@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+import dataclasses
 import json
 
 import numpy as np
@@ -135,6 +136,10 @@ def test_what_an_adapter_cannot_hold(llamas):
         extract_lora(llamas[1], llamas[0], rank=0)
     with pytest.warns(WeightsmithWarning, match="rms_norm_eps"):
         extract_lora(tiny.llama(1, rms_norm_eps=0.1), llamas[0])
+    base = ws.load(llamas[0])
+    old = {key: value for key, value in base.config.items() if key != "rope_parameters"}
+    with pytest.warns(WeightsmithWarning, match="rope_theta is 10000 and 5"):
+        extract_lora(llamas[1], dataclasses.replace(base, config=old | {"rope_theta": 5}), rank=1)
 
 
 def test_layers_that_transformers_splits_are_warned_of():

@@ -12,6 +12,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from weightsmith.errors import InputError, WeightsmithNote, listing, warn
+from weightsmith.merging.architecture.configs import clashes
+from weightsmith.merging.architecture.model import Model
 from weightsmith.weights.adapters.exporting import Pair, as_adapter
 from weightsmith.weights.adapters.factoring import factorize, workspace_bytes
 from weightsmith.weights.adapters.names import (
@@ -47,7 +49,6 @@ DEFAULT_RANK = 32
 _NOT_LINEAR = re.compile(
     r".*(embed\w*|(^|\.)(wte|wpe|shared|relative_attention_bias|gate|router|mixer\.out_proj|\w*norm\w*))\.weight"
 )
-_BEHAVIOUR = re.compile(r"rope_\w+|\w+_eps(ilon)?|hidden_act\w*|sliding_window|num_\w+_heads")
 
 
 class Change(NamedTuple):
@@ -149,10 +150,9 @@ def _paired(
             f"{model.name} and {base.name} do not both have {listing(unfit, 3)} in one shape, and "
             "an adapter cannot add, remove or resize layers. Use the base that the model came from."
         )
-    new, old_config = model.config or {}, base.config or {}
-    keys = filter(_BEHAVIOUR.fullmatch, sorted(new.keys() & old_config.keys()))
-    if differing := [key for key in keys if new[key] != old_config[key]]:
-        warn(f"The configs differ in {listing(differing)}, which an adapter cannot carry.")
+    meaning, _, behaviour = clashes(Model(model), Model(base))
+    if differing := meaning + behaviour:
+        warn(f"An adapter cannot carry what differs in the configs: {listing(differing)}.")
     tied = (
         {token_embedding(ours) or ""}
         if ours == dict(model) and not any(map(is_head_weight, model))

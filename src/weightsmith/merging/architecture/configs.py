@@ -5,9 +5,10 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from weightsmith.errors import listing
+from weightsmith.merging.architecture.layers import section
 from weightsmith.merging.architecture.model import Model
 from weightsmith.merging.findings import Findings
 from weightsmith.weights.formats.side_files import Json
@@ -28,27 +29,41 @@ _BEHAVIOUR = re.compile(
     r"|num_experts_per_tok|position_embedding_type|partial_rotary_factor|factor|layer_types"
 )
 _DEFAULTS: dict[str, Json] = {"t5": {"feed_forward_proj": "relu"}}  # older configs leave it out
+# transformers 5 gathers in `rope_parameters` what 4 kept under these keys and in `rope_scaling`.
+_OLD_KEYS = {"global_rope_theta": "rope_theta", "local_rope_theta": "rope_local_base_freq"}
 
 
 def flattened(config: Json, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each setting, under one key whichever version of transformers wrote it."""
     for key, value in config.items():
         if _BOOKKEEPING.fullmatch(key):
             continue
-        if isinstance(value, dict) and key != "id2label":
-            # transformers 5 gathers in `rope_parameters` what 4 kept in two other places.
-            inner = "" if key in ("rope_parameters", "rope_scaling") else f"{key}."
-            yield from flattened(value, prefix + inner)
-        elif value is not None and (key, value) != ("rope_type", "default"):
-            yield prefix + key, value
+        if isinstance(value, dict) and key in ("rope_parameters", "rope_scaling"):
+            yield from flattened(_rope_settings(value), prefix)
+        elif isinstance(value, dict) and key != "id2label":
+            yield from flattened(value, f"{prefix}{key}.")
+        elif value is not None:
+            yield prefix + _OLD_KEYS.get(key, key), value
+
+
+def _rope_settings(rope: Json) -> Json:
+    if full := section(rope, "full_attention"):
+        local = section(rope, "sliding_attention").get("rope_theta")
+        rope = {**full, "rope_local_base_freq": local}
+    kind = rope.get("rope_type", rope.get("type"))
+    return {**rope, "type": None, "rope_type": None if kind in ("default", "mrope") else kind}
 
 
 def differences(models: Sequence[Model]) -> dict[str, dict[Model, Any]]:
     """The keys on which the models that have a config disagree. An absent key is None."""
+    configs = {model: model.config for model in models if model.config}
+    if not all(section(config, "text_config") for config in configs.values()):
+        # transformers 4 kept the language model's settings of Qwen-VL at the top.
+        configs = {m: section(config, "text_config") | config for m, config in configs.items()}
+        configs = {model: config | {"text_config": None} for model, config in configs.items()}
     flat = {
-        model: _DEFAULTS.get(str(model.config.get("model_type")), {})
-        | dict(flattened(model.config))
-        for model in models
-        if model.config
+        model: _DEFAULTS.get(str(config.get("model_type")), {}) | dict(flattened(config))
+        for model, config in configs.items()
     }
     keys = dict.fromkeys(key for values in flat.values() for key in values)
     table = {key: {model: values.get(key) for model, values in flat.items()} for key in keys}
@@ -67,31 +82,47 @@ def _matters_if_unset(key: str, value: object, *models: Model) -> bool:
     return key in ("rope_type", "factor") or (key == "rope_theta" and value != 10_000)
 
 
+class Clashes(NamedTuple):
+    """Descriptions of the settings in which two configs differ, by how much that matters."""
+
+    meaning: list[str]
+    sizes: list[str]
+    behaviour: list[str]
+
+
+def clashes(a: Model, b: Model) -> Clashes:
+    found = Clashes([], [], [])
+    for key, row in differences([a, b]).items():
+        ours, theirs, leaf = row[a], row[b], key.rpartition(".")[2]
+        text = f"{key} is {shown(ours):.40} and {shown(theirs):.40}"
+        if ours is None or theirs is None:
+            if _matters_if_unset(leaf, ours or theirs, a, b):
+                found.behaviour.append(text)
+        elif (
+            leaf == "model_type" != key
+            and len({shown(x).replace("_vision", "") for x in row.values()}) == 1
+        ):
+            continue  # transformers 5 renamed those of vision towers
+        elif _MEANING.fullmatch(leaf):
+            found.meaning.append(text)
+        elif _SIZES.fullmatch(leaf):
+            found.sizes.append(text)
+        elif _BEHAVIOUR.fullmatch(leaf) and not _are_of_other_depths(ours, theirs):
+            found.behaviour.append(text)
+    return found
+
+
+def _are_of_other_depths(ours: object, theirs: object) -> bool:
+    return isinstance(ours, list) and isinstance(theirs, list) and len(ours) != len(theirs)
+
+
 def check_configs(
     models: Sequence[Model], donor: Model, allow_crimes: bool, findings: Findings
 ) -> bool:
     """Say whether the models are of one architecture, as far as their configs tell."""
-    table, alike = differences(models), True
-    for model in models if donor.config else ():
-        meaning, sizes, behaviour = [], [], []
-        for key, row in table.items():
-            ours, theirs, leaf = row[donor], row.get(model), key.rpartition(".")[2]
-            if model not in row or shown(ours) == shown(theirs):
-                continue
-            text = f"{key} is {shown(ours):.40} and {shown(theirs):.40}"
-            if ours is None or theirs is None:
-                behaviour += [text] * _matters_if_unset(leaf, ours or theirs, donor, model)
-            elif leaf == "model_type" != key and shown(ours).replace("_vision", "") == shown(
-                theirs
-            ).replace("_vision", ""):
-                continue  # transformers 5 renamed those of vision towers
-            elif _MEANING.fullmatch(leaf):
-                meaning.append(text)
-            elif _SIZES.fullmatch(leaf):
-                sizes.append(text)
-            elif _BEHAVIOUR.fullmatch(leaf):
-                same_depth = not isinstance(ours, list) or len(ours) == len(theirs)
-                behaviour += [text] * same_depth
+    alike = True
+    for model in (model for model in models if model.config != donor.config):
+        meaning, sizes, behaviour = clashes(donor, model)
         both = f"{donor.name} and {model.name}"
         if meaning and not allow_crimes:
             alike = False
