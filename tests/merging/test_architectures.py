@@ -245,6 +245,13 @@ class TestTies:
         assert not model.config.tie_word_embeddings
         torch.testing.assert_close(model.lm_head.weight, model.model.embed_tokens.weight + 0.5)
 
+    def test_the_language_models_setting_ties_a_head_that_is_not_stored(self, tied):
+        edit(tied[0], tie_word_embeddings=False, text_config={"tie_word_embeddings": True})
+        edit(tied[1], self.store_head(1), tie_word_embeddings=False)
+        result = ws.merge("linear", tied[:2]).state_dict()
+        expected = result["model.embed_tokens.weight"] + 0.5
+        torch.testing.assert_close(result["lm_head.weight"], expected)
+
 
 class TestHeads:
     @pytest.fixture

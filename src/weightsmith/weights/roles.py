@@ -114,7 +114,8 @@ def ties_embeddings(config: Json | None) -> bool:
     """Whether a head that is not stored is the embedding, as it is unless the config says no."""
     parts = [part for part in (config, (config or {}).get("text_config")) if isinstance(part, dict)]
     said = [part["tie_word_embeddings"] for part in parts if "tie_word_embeddings" in part]
-    return bool(said[0] if said else parts)
+    # transformers 4 reads the language model's setting, and 5 lets it overrule an outer false.
+    return any(said or parts)
 
 
 def with_implied_head(

@@ -13,6 +13,7 @@ from weightsmith.weights.roles import (
     is_head_weight,
     is_token_embedding,
     is_token_head,
+    ties_embeddings,
     token_embedding,
 )
 from weightsmith.weights.structure import View
@@ -32,9 +33,10 @@ def share_ties(
     aliases = {a: b for model in models for a, b in Checkpoint(model.tensors).ties.items()}
     for model in models:
         tensors, embedding = model.tensors, token_embedding(model.tensors)
+        has_own_head = bool(model.config) and not ties_embeddings(model.config)
         for name in twins if embedding and model.config else ():
             is_head = is_head_weight(name)
-            if embedding is None or name == embedding or (is_head and model.setting(TIED) is False):
+            if embedding is None or name == embedding or (is_head and has_own_head):
                 continue
             if name in tensors:
                 if equal(tensors[name], tensors[embedding]):
@@ -42,7 +44,7 @@ def share_ties(
             elif model in headed if is_head else embedding.endswith("shared.weight"):
                 tensors[name] = tensors[embedding]
         for alias, name in aliases.items():
-            untied = is_head_weight(alias) and (model.setting(TIED) is False or model not in headed)
+            untied = is_head_weight(alias) and (has_own_head or model not in headed)
             if name in tensors and not untied:
                 tensors.setdefault(alias, tensors[name])
             elif alias in tensors:
