@@ -13,6 +13,7 @@ import runs
 import tiny
 import weightsmith as ws
 from families import BERT, GPT2, T5
+from weightsmith.models.text import text_inputs
 from weightsmith.tasks.chats import rendered
 
 pytestmark = pytest.mark.filterwarnings("ignore::weightsmith.errors.WeightsmithNote")
@@ -374,3 +375,14 @@ def test_a_classifiers_texts_are_grouped_by_their_length(real, tmp_path):
     ws.train(model=model, task=Watched(rows), loaders=loaders, stop={"max_epochs": 1}, out=tmp_path)
     assert len({mask.shape[1] for mask in masks}) == 4
     assert all(mask.all() for mask in masks)
+
+
+def test_a_special_token_needs_a_row_only_if_it_is_written(bases, tmp_path):
+    model, own = tiny.loaded(bases["llama"]), tokenizer(bases["llama"])
+    own.add_tokens(["<image>"], special_tokens=True)
+    own.save_pretrained(tmp_path)
+    with pytest.warns(ws.WeightsmithNote, match="no rows for <image>"):
+        assert text_inputs(model, str(tmp_path), None, None)("ab")["input_ids"] == [3, 4]
+    (tmp_path / "chat_template.jinja").write_text("<image>")
+    with pytest.raises(ws.InputError, match="49 tokens, but the model only 48"):
+        text_inputs(model, str(tmp_path), None, None)

@@ -16,7 +16,7 @@ from torch import nn
 from weightsmith.config.blocks import Located
 from weightsmith.config.choices import Choice
 from weightsmith.config.signatures import signature_of
-from weightsmith.errors import InputError
+from weightsmith.errors import InputError, WeightsmithNote, listing, warn
 from weightsmith.models.family import Inputs
 from weightsmith.models.heads import Head, Headed, linear_head, saved_head
 from weightsmith.models.pretrained import (
@@ -103,16 +103,35 @@ def text_inputs(
     if len(tokenizer) <= len(tokenizer.all_special_tokens):
         raise InputError(f"{path} has no tokenizer. Save one there, or name it as `tokenizer`.")
     if len(tokenizer) > (rows := model.get_input_embeddings().weight.shape[0]):
-        raise InputError(
-            f"The tokenizer of {path} has {len(tokenizer):,} tokens, but the model only {rows:,}. "
-            "Name the model's own as `tokenizer`."
-        )
+        _check_rowless(tokenizer, rows, path)
     takes = signature_of(model.forward)
     if "token_type_ids" not in takes.parameters and not takes.is_open:
         tokenizer.model_input_names = [
             x for x in tokenizer.model_input_names if x != "token_type_ids"
         ]
     return TextInputs(tokenizer, model.config, max_tokens)
+
+
+def _check_rowless(tokenizer: Any, rows: int, path: str) -> None:
+    """Gemma 3 and Code Llama have special tokens that some of their models have no rows for."""
+    written = f"{tokenizer.chat_template} {tokenizer.pad_token} {tokenizer.eos_token}"
+    usual = {tokenizer.unk_token_id, *tokenizer("")["input_ids"]}
+    idle = {
+        number: token.content
+        for number, token in tokenizer.added_tokens_decoder.items()
+        if token.special and token.content not in written and number not in usual
+    }
+    rowless = range(rows, len(tokenizer))
+    if not all(number in idle for number in rowless):
+        raise InputError(
+            f"The tokenizer of {path} has {len(tokenizer):,} tokens, but the model only {rows:,}. "
+            "Name the model's own as `tokenizer`."
+        )
+    warn(
+        f"The model has no rows for {listing(map(idle.get, rowless))} in the tokenizer of {path}, "
+        "so it will fail on text with them.",
+        WeightsmithNote,
+    )
 
 
 class Pooling(Choice):
