@@ -17,6 +17,7 @@ from weightsmith.config.blocks import Located
 from weightsmith.config.choices import Choice
 from weightsmith.config.signatures import signature_of
 from weightsmith.errors import InputError, WeightsmithNote, listing, warn
+from weightsmith.merging.vocabulary.templates import templates_in
 from weightsmith.models.family import Inputs
 from weightsmith.models.heads import Head, Headed, linear_head, saved_head
 from weightsmith.models.pretrained import (
@@ -56,7 +57,7 @@ class TextInputs(Inputs):
     def fit(self, checkpoint: Checkpoint, base: Checkpoint | None) -> bool:
         """Whether any tokens and chat template that it has are ours, or else its base's."""
         ours = self.tokenizer.get_vocab, lambda: self.tokenizer.chat_template
-        for read, own in zip((_vocabulary, _template), ours, strict=True):
+        for read, own in zip((_vocabulary, _templates), ours, strict=True):
             if (
                 (found := read(checkpoint))
                 and found != own()
@@ -88,11 +89,10 @@ def _vocabulary(checkpoint: Checkpoint) -> dict[str, int] | None:
     return None
 
 
-def _template(checkpoint: Checkpoint) -> Any:
-    if file := checkpoint.files.get("chat_template.jinja"):
-        return content(file).decode(errors="replace")
-    file = checkpoint.files.get("tokenizer_config.json")
-    return file and read_json(file).get("chat_template")
+def _templates(checkpoint: Checkpoint) -> str | dict[str, str]:
+    """In the form that a tokenizer holds them."""
+    found = templates_in(checkpoint.files)
+    return found["default"] if list(found) == ["default"] else found
 
 
 def text_inputs(
