@@ -329,6 +329,11 @@ def test_plain_experts_start_from_a_base_and_merge(tmp_path):
             "'qproj' is no module",
         ),
         (
+            {"type": "causal_lm", "path": "llama", "lora": {"targets": "lm_head", "merge": True}},
+            task("causal_lm", PAIRS),
+            "'lm_head' shares its weight",
+        ),
+        (
             {"type": "causal_lm", "path": "llama", "options": {"hidden_size": 32}},
             task("causal_lm", PAIRS),
             "would be random",

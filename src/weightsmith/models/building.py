@@ -82,10 +82,9 @@ class Builder:
                 family = family.shaped_for(weights := entry.weights)
                 family.fill(weights)
             if trains and not component.is_live:
+                is_stored = family.origin is not None and len(family.origin.locations) == 1
                 with component.blamed():
-                    component.settings.adapt(family)
-            if family.saves_adapter:  # which must name the very base that it is trained on
-                family.saves_adapter = entry is self.base and len(self.base.stored.locations) == 1
+                    component.settings.adapt(family, entry is self.base and is_stored)
         return family
 
     def _type(self, head: Head | None) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -31,26 +32,36 @@ class Lora(Block):
         default=False, description="Save a language model whole, not as an adapter."
     )
 
-    def apply(self, family: Family) -> None:
+    def apply(self, family: Family, is_on_base: bool) -> None:
+        """Only on its base can it be saved as an adapter, since that must name the very base."""
         with requiring():
             import peft
 
         head, backbone = family.head_parameters(), family.backbone
         output = getattr(backbone, "get_output_embeddings", lambda: None)()
+        tied = _tied_layers(backbone)
         shared = {
             name: layer
             for name, layer in backbone.named_modules()
-            if layer is not output and set(head).isdisjoint(layer.parameters(recurse=False))
+            if layer is not output
+            and name not in tied
+            and set(head).isdisjoint(layer.parameters(recurse=False))
         }
         layers = {name: layer for name, layer in shared.items() if _is_linear(layer)} or {
             name: x for name, x in shared.items() if isinstance(x, nn.Conv2d) and x.groups == 1
         }
         is_generative = hasattr(backbone, "generate") and not family.has_heads
         is_pair = is_generative and backbone.config.is_encoder_decoder
+        family.saves_adapter = is_generative and is_on_base and not self.merge
         for target in self.targets:
             if not any(f".{name}".endswith(f".{target}") for name, _ in backbone.named_modules()):
                 ends = sorted({name.rpartition(".")[2] for name in layers})
                 raise InputError(f"The LoRA target {target!r} is no module. Some are: {ends[:12]}.")
+            if not family.saves_adapter and any(f".{name}".endswith(f".{target}") for name in tied):
+                raise InputError(
+                    f"The LoRA target {target!r} shares its weight with another layer, which would "
+                    "change too when the adapter is merged for saving. Remove it from `targets`."
+                )
         config = peft.LoraConfig(
             task_type=("SEQ_2_SEQ_LM" if is_pair else "CAUSAL_LM") if is_generative else None,
             r=self.rank,
@@ -66,9 +77,14 @@ class Lora(Block):
             family.adapter = peft.get_peft_model(backbone, config, revision=config.revision)
         except ValueError as error:
             raise InputError(f"peft cannot add LoRA: {error!s:.300} Set its `targets`.") from error
-        family.saves_adapter = is_generative and not self.merge
         for parameter in head:
             parameter.requires_grad_(True)
+
+
+def _tied_layers(model: nn.Module) -> set[str]:
+    own = {name: set(layer.parameters(recurse=False)) for name, layer in model.named_modules()}
+    uses = Counter(x for parameters in own.values() for x in parameters if x.ndim > 1)
+    return {name for name, parameters in own.items() if any(uses[x] > 1 for x in parameters)}
 
 
 def _is_linear(layer: nn.Module) -> bool:
@@ -97,11 +113,9 @@ class ModelKeys(SharedKeys):
             family.continue_from(family.head_of(start))
         return family
 
-    def adapt(self, family: Family) -> None:
+    def adapt(self, family: Family, is_on_base: bool = True) -> None:
         if self.lora:
-            self.lora.apply(family)
-            # Else the base that the adapter names would not be the one that it was trained on.
-            family.saves_adapter &= not self.start_from
+            self.lora.apply(family, is_on_base and not self.start_from)
 
 
 def takes(kind: Any, key: str) -> bool:
