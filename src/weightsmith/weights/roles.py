@@ -115,7 +115,7 @@ def ties_embeddings(config: Json | None) -> bool:
     parts = [part for part in (config, (config or {}).get("text_config")) if isinstance(part, dict)]
     said = [part["tie_word_embeddings"] for part in parts if "tie_word_embeddings" in part]
     # transformers 4 reads the language model's setting, and 5 lets it overrule an outer false.
-    return any(said or parts)
+    return any(said) if said else bool(parts)
 
 
 def with_implied_head(
