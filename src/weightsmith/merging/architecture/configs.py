@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from weightsmith.errors import listing
@@ -31,6 +31,7 @@ _BEHAVIOUR = re.compile(
 _DEFAULTS: dict[str, Json] = {"t5": {"feed_forward_proj": "relu"}}  # older configs leave it out
 # transformers 5 gathers in `rope_parameters` what 4 kept under these keys and in `rope_scaling`.
 _OLD_KEYS = {"global_rope_theta": "rope_theta", "local_rope_theta": "rope_local_base_freq"}
+_UNSCALED = ("default", "mrope", "axial")  # values of rope_type that the architecture implies
 
 
 def flattened(config: Json, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -51,16 +52,15 @@ def _rope_settings(rope: Json) -> Json:
         local = section(rope, "sliding_attention").get("rope_theta")
         rope = {**full, "rope_local_base_freq": local}
     kind = rope.get("rope_type", rope.get("type"))
-    return {**rope, "type": None, "rope_type": None if kind in ("default", "mrope") else kind}
+    return {**rope, "type": None, "rope_type": None if kind in _UNSCALED else kind}
 
 
 def differences(models: Sequence[Model]) -> dict[str, dict[Model, Any]]:
     """The keys on which the models that have a config disagree. An absent key is None."""
-    configs = {model: model.config for model in models if model.config}
-    if not all(section(config, "text_config") for config in configs.values()):
-        # transformers 4 kept the language model's settings of Qwen-VL at the top.
-        configs = {m: section(config, "text_config") | config for m, config in configs.items()}
-        configs = {model: config | {"text_config": None} for model, config in configs.items()}
+    return _differing({model: model.config for model in models if model.config})
+
+
+def _differing(configs: Mapping[Model, Json]) -> dict[str, dict[Model, Any]]:
     flat = {
         model: _DEFAULTS.get(str(config.get("model_type")), {}) | dict(flattened(config))
         for model, config in configs.items()
@@ -91,17 +91,20 @@ class Clashes(NamedTuple):
 
 
 def clashes(a: Model, b: Model) -> Clashes:
-    found = Clashes([], [], [])
-    for key, row in differences([a, b]).items():
+    found, configs = Clashes([], [], []), {model: model.config for model in (a, b) if model.config}
+    if not all(section(config, "text_config") for config in configs.values()):
+        # transformers 4 kept the language model's settings of Qwen-VL at the top.
+        configs = {
+            model: section(config, "text_config") | config | {"text_config": None}
+            for model, config in configs.items()
+        }
+    for key, row in _differing(configs).items():
         ours, theirs, leaf = row[a], row[b], key.rpartition(".")[2]
         text = f"{key} is {shown(ours):.40} and {shown(theirs):.40}"
         if ours is None or theirs is None:
             if _matters_if_unset(leaf, ours or theirs, a, b):
                 found.behaviour.append(text)
-        elif (
-            leaf == "model_type" != key
-            and len({shown(x).replace("_vision", "") for x in row.values()}) == 1
-        ):
+        elif leaf == "model_type" != key and _tower(ours) == _tower(theirs):
             continue  # transformers 5 renamed those of vision towers
         elif _MEANING.fullmatch(leaf):
             found.meaning.append(text)
@@ -110,6 +113,10 @@ def clashes(a: Model, b: Model) -> Clashes:
         elif _BEHAVIOUR.fullmatch(leaf) and not _are_of_other_depths(ours, theirs):
             found.behaviour.append(text)
     return found
+
+
+def _tower(model_type: object) -> str:
+    return shown(model_type).replace("_vision", "")
 
 
 def _are_of_other_depths(ours: object, theirs: object) -> bool:
