@@ -391,3 +391,11 @@ def test_a_special_token_needs_a_row_only_if_it_is_written(bases, tmp_path):
     (tmp_path / "chat_template.jinja").write_text("<image>")
     with pytest.raises(ws.InputError, match="49 tokens, but the model only 48"):
         text_inputs(model, str(tmp_path), None, None)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+def test_a_live_adapter_on_a_tied_head_is_not_merged_into_the_embedding(bases):
+    lora = peft.LoraConfig(target_modules=["lm_head"])
+    wrapped = peft.get_peft_model(tiny.loaded(bases["llama"]), lora)
+    with pytest.raises(ws.InputError, match=r"lm_head.*shares its weight"):
+        ws.ModelPool(bases["llama"], {"a": wrapped})["a"]

@@ -14,7 +14,7 @@ from torch import nn
 from weightsmith.config.blocks import located
 from weightsmith.errors import InputError, Problems, requiring
 from weightsmith.merging.api import merge
-from weightsmith.models.family import Family
+from weightsmith.models.family import Family, tied_layers
 from weightsmith.models.heads import FittedHead, Head, Headed
 from weightsmith.reports.results import BASE, EXPERTS
 from weightsmith.weights.checkpoint import Checkpoint
@@ -106,6 +106,11 @@ def plain_module(module: nn.Module) -> nn.Module:
         return module
     if not hasattr(module, "merge_and_unload"):
         raise InputError("This model holds adapter layers. Give the PeftModel that wraps it.")
+    if tied := sorted(name for name in tied_layers(module) if name.endswith(".base_layer")):
+        raise InputError(
+            f"{tied[0]} shares its weight with another layer, which would change too if its "
+            "adapter were merged. Save the adapter, and give its folder."
+        )
     merged = copy.deepcopy(module).merge_and_unload()
     vars(merged).pop("peft_config", None)
     return merged

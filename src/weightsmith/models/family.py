@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from pathlib import Path
@@ -191,6 +192,13 @@ def blocks_of(module: nn.Module) -> list[nn.Module]:
     if isinstance(module, nn.ModuleList | nn.Sequential):
         return [block for block in module if any(True for _ in block.parameters())]
     return [block for child in module.children() for block in blocks_of(child)]
+
+
+def tied_layers(model: nn.Module) -> set[str]:
+    """The names of those that share a matrix. peft would merge an adapter on one into all."""
+    own = {name: set(layer.parameters(recurse=False)) for name, layer in model.named_modules()}
+    uses = Counter(x for parameters in own.values() for x in parameters if x.ndim > 1)
+    return {name for name, parameters in own.items() if any(uses[x] > 1 for x in parameters)}
 
 
 def _recomputed(block: nn.Module, forward: Any, *arguments: Any, **options: Any) -> Any:

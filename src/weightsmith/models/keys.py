@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,7 +13,7 @@ from weightsmith.config.components import Component, SharedKeys
 from weightsmith.config.signatures import signature_of
 from weightsmith.errors import InputError, requiring
 from weightsmith.models import MODELS
-from weightsmith.models.family import Family
+from weightsmith.models.family import Family, tied_layers
 from weightsmith.models.heads import Head
 from weightsmith.weights.loading import load
 
@@ -39,7 +38,7 @@ class Lora(Block):
 
         head, backbone = family.head_parameters(), family.backbone
         output = getattr(backbone, "get_output_embeddings", lambda: None)()
-        tied = _tied_layers(backbone)
+        tied = tied_layers(backbone)
         shared = {
             name: layer
             for name, layer in backbone.named_modules()
@@ -79,12 +78,6 @@ class Lora(Block):
             raise InputError(f"peft cannot add LoRA: {error!s:.300} Set its `targets`.") from error
         for parameter in head:
             parameter.requires_grad_(True)
-
-
-def _tied_layers(model: nn.Module) -> set[str]:
-    own = {name: set(layer.parameters(recurse=False)) for name, layer in model.named_modules()}
-    uses = Counter(x for parameters in own.values() for x in parameters if x.ndim > 1)
-    return {name for name, parameters in own.items() if any(uses[x] > 1 for x in parameters)}
 
 
 def _is_linear(layer: nn.Module) -> bool:
