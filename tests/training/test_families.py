@@ -12,7 +12,9 @@ from torch.utils.data import datapipes
 import runs
 import tiny
 import weightsmith as ws
+from fake_hub import FakeHub
 from families import BERT, GPT2, T5
+from weightsmith.models.heads import FittedHead, saved_head
 from weightsmith.models.text import text_inputs
 from weightsmith.tasks.chats import rendered
 
@@ -399,3 +401,12 @@ def test_a_live_adapter_on_a_tied_head_is_not_merged_into_the_embedding(bases):
     wrapped = peft.get_peft_model(tiny.loaded(bases["llama"]), lora)
     with pytest.raises(ws.InputError, match=r"lm_head.*shares its weight"):
         ws.ModelPool(bases["llama"], {"a": wrapped})["a"]
+
+
+def test_a_head_is_found_on_the_hub_as_in_a_folder(tmp_path):
+    head = FittedHead(2, ("no", "yes"), {"weight": torch.eye(2)})
+    with FakeHub(tmp_path) as hub:
+        hub.add("owner/model", {"config.json": b"{}"})
+        hub.add("owner/model", {"head.safetensors": head.to_bytes()}, "tuned")
+        assert saved_head("owner/model") is None
+        assert saved_head("owner/model@tuned").labels == head.labels

@@ -18,8 +18,8 @@ from torch import nn
 
 from weightsmith.config.choices import Choice
 from weightsmith.errors import InputError, WeightsmithNote, listing, warn
-from weightsmith.weights.files import LocalFolder
-from weightsmith.weights.locations import Location, open_hub_folder
+from weightsmith.weights.files import Folder, LocalFolder
+from weightsmith.weights.locations import Location, is_hub_id, open_hub_folder
 from weightsmith.weights.output.layout import HEAD_FILE
 
 HEAD_FORMAT = 1
@@ -135,11 +135,11 @@ class FittedHead:
 
 
 def saved_head(path: str, revision: str | None = None) -> FittedHead | None:
-    """The head file in a model's folder, or at that revision of a Hub repository."""
-    if revision:
-        folder = open_hub_folder(Location(path, revision))
-    elif os.path.isdir(path):
-        folder = LocalFolder(Path(path))
+    """The head file in a model's folder, or in a Hub repository."""
+    if not revision and os.path.isdir(path):
+        folder: Folder = LocalFolder(Path(path))
+    elif revision or (not os.path.exists(path) and is_hub_id(path.partition("@")[0])):
+        folder = open_hub_folder(Location(path, revision, literal=bool(revision)).parsed())
     else:
         return None
     file = folder.file(HEAD_FILE) if HEAD_FILE in folder.names else None
