@@ -137,7 +137,7 @@ def test_the_fisher_estimate_nears_the_exact_diagonal(tmp_path):
     assert (ratios - 1).abs().quantile(0.9) < 0.4
 
 
-@pytest.mark.parametrize("by", ["task", "layer"])
+@pytest.mark.parametrize("by", ["expert", "layer"])
 def test_adamerging_is_gradient_descent_on_the_entropy(by, tmp_path, monkeypatch):
     monkeypatch.setattr(adamerging, "_ROOM", 500)
     keys, own = fusions.experiment(), {"by": by, "steps": 12, "lr": 0.04}

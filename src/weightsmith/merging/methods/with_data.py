@@ -28,7 +28,7 @@ class RegMeanPlusPlus(WithData, RegMean):
 
 
 class Granularity(Choice):
-    TASK = auto()
+    EXPERT = auto()
     LAYER = auto()
 
 
@@ -42,7 +42,7 @@ class AdaMerging(WithData):
 
     by: Granularity = Field(
         Granularity.LAYER,
-        description="A weight for each `task`, or for each `layer`'s tensors too.",
+        description="A weight for each `expert`, or for each `layer`'s tensors too.",
     )
     initial: float = Field(0.3, ge=0, le=1, description="All weights at the start.")
     steps: int = Field(300, ge=0, le=1_000_000, description="Each takes a batch of every task.")
