@@ -106,6 +106,34 @@ def test_a_broken_table_is_named_with_its_line(name, content, message, tmp_path)
         read(tmp_path / name, content)
 
 
+MEASURES = "1,2.5,x\n2,3.5,y\n4,1,x\n5,2,y\n"
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (f"a,b,label\n{MEASURES}12,9,Total\n", "line 6: This row is a total"),
+        (f"a,b,label\n{MEASURES}Total:,4\n", "line 6: This row is a total"),
+        (f"a,b,label\ncm,kg,\n{MEASURES}", "line 2: .* second header"),
+        (f"Sizes,,Label\nA,B,\n{MEASURES}", "line 2: .* are: a, b, label"),
+        (f"size,size,kind\na,b,label\n{MEASURES}", "line 2: .* are: a, b, label"),
+        (f"sep=,\na,b,label\ncm,kg,\n{MEASURES}Sum,9,\n", "line [38]: "),
+    ],
+)
+@pytest.mark.parametrize("marks", [",.", ";,"])
+def test_a_total_and_a_second_header_are_no_samples(content, message, marks, tmp_path):
+    expected = read(tmp_path / "a.csv", f"a,b,label\n{MEASURES}")
+    with pytest.warns(ws.WeightsmithWarning, match=message):
+        assert read(tmp_path / "a.csv", content.translate(str.maketrans(",.", marks))) == expected
+
+
+@pytest.mark.parametrize(
+    "rows", [f"{MEASURES}1,3,total\n", f"n/a,NaN,x\n{MEASURES}", f"oops,,x\n{MEASURES}"]
+)
+def test_samples_that_look_a_little_like_those_stay(rows, tmp_path):
+    assert len(read(tmp_path / "a.csv", f"a,b,label\n{rows}")) == 5
+
+
 def test_every_source_trains_the_same_model(tmp_path):
     inputs, labels = runs.points().tensors
     names = [["ant", "bee", "cat"][label] for label in labels]

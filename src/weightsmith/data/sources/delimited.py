@@ -4,17 +4,26 @@ from __future__ import annotations
 
 import csv
 import io
+import math
 import re
 from collections import Counter
 from collections.abc import Iterator
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
 from weightsmith.config.documents import decode_text
-from weightsmith.errors import InputError
+from weightsmith.errors import InputError, listing, warn
 
 _DELIMITERS = ",;\t|"
 _NUMBER_WITH_COMMA = re.compile(r"\s*([-+]?\d+(,\d+)?([eE][-+]?\d+)?)?\s*")
+_NUMBER = re.compile(r"\s*[-+]?(\d+([.,]\d*)?|\.\d+)([eE][-+]?\d+)?\s*")
+_TOTAL = re.compile(r"\s*((grand )?totals?|sum)[:\s]*", re.IGNORECASE)
+_MISSING = "", "-", "?", "na", "n/a", "nan", "none", "null"
+_ROUNDING = 0.01  # a spreadsheet adds up the values, and writes them rounded
+_LOOKED_AT = 100  # rows
+
+Record = tuple[int, list[str]]  # its first line, and its cells
 
 
 def column_name(name: str) -> str:
@@ -23,9 +32,9 @@ def column_name(name: str) -> str:
 
 def read_delimited(raw: bytes, path: Path) -> Iterator[tuple[int, dict[str, str]]]:
     """Each row, with its first line."""
-    text, skipped = decode_text(raw, path), 0
+    text = decode_text(raw, path)
     if hint := re.match(r'"?sep=(.)"?\r?\n', text, re.IGNORECASE):  # as Excel reads and writes
-        text, delimiter, skipped = text[hint.end() :], hint[1], 1
+        text, delimiter = "\n" + text[hint.end() :], hint[1]
     else:
         delimiter = _delimiter(text[:200_000], "\t" if path.suffix.lower() == ".tsv" else ",")
     try:
@@ -36,20 +45,13 @@ def read_delimited(raw: bytes, path: Path) -> Iterator[tuple[int, dict[str, str]
         records = list(_records(text, delimiter, path, quoted=False))  # as many TSV files are
     if not records:
         return
-    # A title above the header has one cell filled, where the rows below have several.
-    filled = [sum(bool(cell.strip()) for cell in cells) for _, cells in records[:100]]
-    start = [count > 1 for count in filled].index(True) if _commonest(filled) > 1 else 0
-    (line, header), *records = records[start:]
-    names = [column_name(name) for name in header]
-    if repeated := [name for name, count in Counter(filter(None, names)).items() if count > 1]:
-        raise InputError(
-            f"{path}, line {line + skipped}: The header names the column {repeated[0]!r:.60} "
-            "twice. The first row must name each column once."
-        )
+    names, records = _under_header(records, path)
+    if _ends_in_total(records, delimiter):
+        warn(f"{path}, line {records.pop()[0]}: This row is a total, so it is left out.")
     for line, cells in records:
         if any(map(str.strip, cells[len(names) :])) or any(names[len(cells) :]):
             raise InputError(
-                f"{path}, line {line + skipped}: This row has {len(cells)} cells, and the header "
+                f"{path}, line {line}: This row has {len(cells)} cells, and the header "
                 f"{len(names)}. Put text that holds {delimiter!r} in double quotes."
             )
     with_commas = {
@@ -60,13 +62,70 @@ def read_delimited(raw: bytes, path: Path) -> Iterator[tuple[int, dict[str, str]
     }
     for line, cells in records:
         cells = [c.replace(",", ".") if n in with_commas else c for n, c in enumerate(cells)]
-        yield line + skipped, {n: cell for n, cell in zip(names, cells, strict=False) if n}
+        yield line, {n: cell for n, cell in zip(names, cells, strict=False) if n}
 
 
-def _records(
-    text: str, delimiter: str, path: Path, quoted: bool = True
-) -> Iterator[tuple[int, list[str]]]:
-    """Each record that is not blank, with its first line."""
+def _under_header(records: list[Record], path: Path) -> tuple[list[str], list[Record]]:
+    """The columns' names, and the records below them."""
+    # A title above the header has one cell filled, where the rows below have several.
+    filled = [sum(bool(cell.strip()) for cell in cells) for _, cells in records[:_LOOKED_AT]]
+    start = [count > 1 for count in filled].index(True) if _commonest(filled) > 1 else 0
+    (line, header), *records = records[start:]
+    names = [column_name(name) for name in header]
+    if _begins_with_header(records):
+        (second_line, second), *records = records
+        pairs = list(zip_longest(names, map(column_name, second), fillvalue=""))
+        # The upper row names groups of columns, or else the lower one gives units.
+        is_grouped = _repeated(names) or any(lower and not upper for upper, lower in pairs)
+        if is_grouped:
+            line, names = second_line, [lower or upper for upper, lower in pairs]
+        warn(
+            f"{path}, line {second_line}: This row has words above columns of numbers, so it is "
+            f"taken as a second header. The columns are: {listing(filter(None, names), 8)}."
+        )
+    if repeated := _repeated(names):
+        raise InputError(
+            f"{path}, line {line}: The header names the column {repeated[0]!r:.60} twice. It must "
+            "name each column once."
+        )
+    return names, records
+
+
+def _repeated(names: list[str]) -> list[str]:
+    return [name for name, count in Counter(filter(None, names)).items() if count > 1]
+
+
+def _begins_with_header(records: list[Record]) -> bool:
+    """One word above numbers may be a bad sample, so it takes two."""
+    rows = [cells for _, cells in records[:_LOOKED_AT]]
+    if len(rows) < 4 or any(_NUMBER.fullmatch(cell) for cell in rows[0]):
+        return False
+    columns = zip_longest(*rows[:-1], fillvalue="")  # the last may be a total
+    above_numbers = (top for top, *rest in columns if all(map(_NUMBER.fullmatch, rest)))
+    return sum(column_name(top) not in _MISSING for top in above_numbers) > 1
+
+
+def _ends_in_total(records: list[Record], delimiter: str) -> bool:
+    """A sample's text may be "total" too, so a number in the row must bear that out."""
+    if len(records) < 3 or not any(map(_TOTAL.fullmatch, last := records[-1][1])):
+        return False
+    above = [cells for _, cells in records[:-1]]
+
+    def number(cell: str) -> float | None:
+        if not _NUMBER.fullmatch(cell):
+            return None
+        return float(cell.replace(",", "." if delimiter == ";" else ""))
+
+    for place, total in enumerate(map(number, last)):
+        if total:
+            parts = (number(cell) or 0 for cells in above for cell in cells[place : place + 1])
+            if total == len(above) or math.isclose(total, sum(parts), rel_tol=_ROUNDING):
+                return True
+    return False
+
+
+def _records(text: str, delimiter: str, path: Path, quoted: bool = True) -> Iterator[Record]:
+    """Each that is not blank."""
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     reader = csv.reader(io.StringIO(text, ""), delimiter=delimiter, quoting=quoting, strict=True)
@@ -85,7 +144,8 @@ def _records(
 
 def _delimiter(start: str, usual: str) -> str:
     """The one that splits most of the first lines alike. Text in quotes does not count."""
-    lines = [line for line in re.sub(r'"[^"]*"', '""', start).splitlines()[:100] if line.strip()]
+    unquoted = re.sub(r'"[^"]*"', '""', start)
+    lines = [line for line in unquoted.splitlines()[:_LOOKED_AT] if line.strip()]
 
     def score(delimiter: str) -> tuple[int, bool]:
         counts = [line.count(delimiter) for line in lines]
