@@ -95,6 +95,7 @@ def test_habits_of_some_formats(tmp_path):
         ("a.csv", "x,y\n", "has no rows"),
         ("a.jsonl", '{"a": 1}\n{"a": \n', "line 2: This is not valid JSON"),
         ("a.jsonl", '{"a": 1}\n3\n', "line 2: A row is an object"),
+        ("a.jsonl", '{"a": 1}\n{"t": 1, "T": 2}\n', "line 2: Two of the columns t, T"),
         ("a.json", "[" * 100_000, "not valid JSON"),
         ("a.parquet", "PAR1", "not a whole Parquet file"),
         ("a.xlsx", "", "Cannot tell the format"),

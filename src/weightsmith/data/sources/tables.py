@@ -12,7 +12,7 @@ from typing import Any
 from weightsmith.config.documents import decode_text
 from weightsmith.config.sizes import format_size
 from weightsmith.data.sources.delimited import column_name, read_delimited
-from weightsmith.errors import InputError, requiring
+from weightsmith.errors import InputError, listing, requiring
 
 MAX_BYTES = 2_000_000_000
 
@@ -44,7 +44,12 @@ class Table:
         self._rows: list[Row] = []
         for number, row in read(raw, path):
             self._numbers.append(number)
-            self._rows.append({column_name(name): value for name, value in row.items()})
+            self._rows.append(named := {column_name(name): x for name, x in row.items()})
+            if len(named) < len(row):
+                raise InputError(
+                    f"{self.sample_id(-1)}: Two of the columns {listing(row, 12)} differ only in "
+                    "letter case or spacing. Rename one."
+                )
         if not self._rows:
             raise InputError(f"{path} has no rows. Fill it, or leave that split out.")
         self.names: list[Any] = list(dict.fromkeys(name for row in self._rows for name in row))
