@@ -220,3 +220,18 @@ def test_digits_and_holdouts_do_not_overlap():
     data = ws.Task(list(range(20)), valid_fraction=0.25).data
     held, kept = ([part[n] for n in range(len(part))] for part in (data.valid, data.train))
     assert (len(held), sorted(held + kept)) == (5, list(range(20)))
+
+
+def test_two_splits_for_one_phase_are_refused(tmp_path):
+    names = "train", "validation", "dev"
+    saved = datasets.DatasetDict(dict.fromkeys(names, datasets.Dataset.from_list(ROWS)))
+    saved.save_to_disk(tmp_path / "huggingface")
+    (tmp_path / "files").mkdir()
+    for name in names:
+        (tmp_path / f"files/{name}.csv").write_text(CSV)
+        (tmp_path / f"image_folder/{name}/dark").mkdir(parents=True)
+    for kind in "huggingface", "files", "image_folder":
+        with pytest.raises(ws.InputError, match=r"several for valid: .*dev"):
+            ws.build("datasets", {"type": kind, "path": tmp_path / kind})
+    chosen = {"path": tmp_path / "huggingface", "splits": {"valid": "dev"}}
+    assert len(ws.build("datasets", {"type": "huggingface", **chosen}).valid) == 2

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import auto
 from typing import Annotated, Any
@@ -14,7 +14,7 @@ import torch
 from weightsmith.config.choices import Choice, folded
 from weightsmith.data import DATASETS
 from weightsmith.data.hashing import add_to
-from weightsmith.errors import InputError
+from weightsmith.errors import InputError, listing
 
 
 class Phase(Choice):
@@ -36,6 +36,20 @@ _OTHER_NAMES = {
 def phase_named(name: str) -> Phase | None:
     """The phase that a file, folder or split of that name is meant for."""
     return {**{phase.value: phase for phase in Phase}, **_OTHER_NAMES}.get(folded(name))
+
+
+def by_phase(
+    names: Iterable[str], where: object, advice: str, stem: Callable[[str], str] = str
+) -> dict[Phase, str]:
+    """The name that is meant for each phase. Several for one phase are refused."""
+    found: dict[Phase, list[str]] = {}
+    for name in names:
+        if phase := phase_named(stem(name)):
+            found.setdefault(phase, []).append(name)
+    for phase, several in found.items():
+        if len(several) > 1:
+            raise InputError(f"{where} has several for {phase}: {listing(several)}. {advice}")
+    return {phase: name for phase, (name,) in found.items()}
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 
 from weightsmith.data.sources.tables import SUFFIXES, Table
-from weightsmith.data.splits import Phase, Splits, phase_named
+from weightsmith.data.splits import Phase, Splits, by_phase
 from weightsmith.errors import InputError, listing, suggestion, warn
 
 
@@ -38,18 +38,11 @@ def existing(path: Path) -> Path:
 
 
 def _in_folder(folder: Path) -> dict[Phase, Path]:
-    found: dict[Phase, list[Path]] = {}
     readable = [file for file in sorted(folder.iterdir()) if file.suffix.lower() in SUFFIXES]
-    for file in readable:
-        if phase := phase_named(file.stem):
-            found.setdefault(phase, []).append(file)
-    kinds = {file.suffix for several in found.values() for file in several}
-    if unused := [f.name for f in readable if f.suffix in kinds and not phase_named(f.stem)]:
+    advice = "Name the files with `train`, `valid` and `test` instead of `path`."
+    names = by_phase((file.name for file in readable), folder, advice, lambda x: Path(x).stem)
+    found = {phase: folder / name for phase, name in names.items()}
+    kinds = {file.suffix for file in found.values()}
+    if unused := [f.name for f in readable if f.suffix in kinds and f not in found.values()]:
         warn(f"Only train, valid and test are read from {folder}, and not {listing(unused)}.")
-    for phase, several in found.items():
-        if len(several) > 1:
-            raise InputError(
-                f"{folder} has several files for {phase}: {listing(f.name for f in several)}. "
-                "Name the files with `train`, `valid` and `test` instead of `path`."
-            )
-    return {phase: file for phase, (file,) in found.items()}
+    return found

@@ -11,7 +11,7 @@ from typing import Any
 import datasets
 
 from weightsmith.config.blocks import Located
-from weightsmith.data.splits import Phase, Splits, phase_named
+from weightsmith.data.splits import Phase, Splits, by_phase
 from weightsmith.errors import InputError, listing
 
 
@@ -94,7 +94,8 @@ def huggingface(
             f"Cannot load the data set {path}: {type(cause).__name__}: {cause} Check its name, "
             "its splits and your access to it."
         ) from error
-    named = {str(phase): data for split, data in found.items() if (phase := phase_named(split))}
+    names = by_phase(found, path, "Set `splits` to the one for each phase.")
+    named = {str(phase): found[split] for phase, split in names.items()}
     if not named:
         raise InputError(f"{path} has the splits {listing(found)}. Set `splits: {{train: NAME}}`.")
     wrapped = {

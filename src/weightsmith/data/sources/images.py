@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from weightsmith.data.sources.files import existing
-from weightsmith.data.splits import Phase, Splits, phase_named
+from weightsmith.data.splits import Phase, Splits, by_phase, phase_named
 from weightsmith.errors import InputError, listing
 from weightsmith.weights.naming import natural_order
 
@@ -121,10 +121,13 @@ def _splits(path: Path, kind: type[ImageFolder | PairedFolders], unit: str) -> S
         raise InputError(
             f"{path} is not a folder. Name the one that holds a folder for each {unit}."
         )
-    named = {str(phase): child for child in _subfolders(path) if (phase := phase_named(child.name))}
+    children = _subfolders(path)
     # Among other folders, `train` is a class of vehicle.
-    is_split = any(map(_subfolders, named.values()))
-    folders = {name: kind(x) for name, x in (named if is_split else {"train": path}).items()}
+    if any(_subfolders(child) for child in children if phase_named(child.name)):
+        names = by_phase((child.name for child in children), path, "Move all but one away.")
+        folders = {str(phase): kind(path / name) for phase, name in names.items()}
+    else:
+        folders = {"train": kind(path)}
     digests = (folders[phase].digest() for phase in (Phase.TRAIN, Phase.VALID) if phase in folders)
     return Splits(**folders, digest="".join(digests))
 
