@@ -121,3 +121,8 @@ def test_random_crops_reach_every_place_and_normalising_is_by_channel():
         4,
     }
     assert transforms.normalize(torch.ones(2, 1, 2), [1, 0], 0.5).tolist() == [[[0, 0]], [[2, 2]]]
+
+
+def test_an_image_of_16_bits_is_scaled_and_not_clipped():
+    image = Image.fromarray(np.full((2, 3), 51 * 257, np.uint16))
+    torch.testing.assert_close(transforms.to_tensor(image), torch.full((3, 2, 3), 0.2))

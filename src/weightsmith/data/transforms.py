@@ -28,14 +28,25 @@ def is_image(value: Any) -> bool:
     return hasattr(value, "getbands") or (isinstance(value, dict) and "bytes" in value)
 
 
+def decoded(image: Any) -> Any:
+    """The PIL image of anything that `is_image`."""
+    if not isinstance(image, dict):
+        return image
+    from PIL import Image
+
+    return Image.open(io.BytesIO(image["bytes"]))
+
+
+def as_rgb(image: Any) -> Any:
+    if image.mode.startswith("I;16"):  # which `convert` would clip to white
+        image = image.point(lambda value: value / 257)
+    return image.convert("RGB")
+
+
 def to_tensor(x: Any) -> torch.Tensor:
     """Turn an image, an array or a list of numbers into a float tensor."""
     if is_image(x):
-        if isinstance(x, dict):
-            from PIL import Image
-
-            x = Image.open(io.BytesIO(x["bytes"]))
-        x = torch.from_numpy(np.array(x.convert("RGB"))).permute(2, 0, 1)
+        x = torch.from_numpy(np.array(as_rgb(decoded(x)))).permute(2, 0, 1)
     x = torch.as_tensor(x)
     return x / 255 if x.dtype is torch.uint8 else x.float()
 

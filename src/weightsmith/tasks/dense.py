@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import re
 from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar
@@ -15,7 +14,7 @@ from torch.nn import functional
 from weightsmith.data import DATASETS
 from weightsmith.data.collation import IGNORED, stack
 from weightsmith.data.splits import Phase, Splits
-from weightsmith.data.transforms import Size, is_image, to_tensor
+from weightsmith.data.transforms import Size, decoded, is_image, to_tensor
 from weightsmith.errors import InputError
 from weightsmith.models.heads import Head
 from weightsmith.tasks.columns import Columns, field
@@ -230,10 +229,7 @@ def _coarse(model: torch.nn.Module, inputs: Any) -> torch.Tensor:
 
 def _as_map(value: Any) -> torch.Tensor:
     """The stored numbers. An image's are not scaled, and a palette's are its indices."""
-    if is_image(value) and isinstance(value, dict):
-        from PIL import Image
-
-        value = Image.open(io.BytesIO(value["bytes"]))
+    value = decoded(value) if is_image(value) else value
     return value.float() if torch.is_tensor(value) else torch.tensor(np.array(value, np.float32))
 
 

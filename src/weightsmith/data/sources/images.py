@@ -12,6 +12,7 @@ from PIL import Image, ImageOps
 
 from weightsmith.data.sources.files import existing
 from weightsmith.data.splits import Phase, Splits, by_phase, phase_named
+from weightsmith.data.transforms import as_rgb
 from weightsmith.errors import InputError, listing
 from weightsmith.weights.naming import natural_order
 
@@ -36,10 +37,8 @@ class ImageFolder:
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         with Image.open(self.folder / self._files[index]) as stored:
-            image = ImageOps.exif_transpose(stored)
-            if image.mode.startswith("I;16"):  # which `convert` would clip to white
-                image = image.point(lambda value: value / 257)
-            return {"image": image.convert("RGB"), "label": _class_of(self._files[index])}
+            image = as_rgb(ImageOps.exif_transpose(stored))
+        return {"image": image, "label": _class_of(self._files[index])}
 
     def stored(self, index: int) -> dict[str, Any]:
         name = self._files[index]
