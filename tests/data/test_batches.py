@@ -126,3 +126,7 @@ def test_random_crops_reach_every_place_and_normalising_is_by_channel():
 def test_an_image_of_16_bits_is_scaled_and_not_clipped():
     image = Image.fromarray(np.full((2, 3), 51 * 257, np.uint16))
     torch.testing.assert_close(transforms.to_tensor(image), torch.full((3, 2, 3), 0.2))
+
+
+def test_padding_keeps_fractions_beside_a_longer_row_of_whole_numbers():
+    assert pad([[1, 2], [0.5], []]).tolist() == [[1, 2], [0.5, 0], [0, 0]]

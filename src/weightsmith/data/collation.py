@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -30,7 +31,9 @@ def pad(samples: Sequence[Any], values: dict[str, float] | None = None) -> Any:
                 raise
         shape = map(max, zip(*(x.shape for x in tensors), strict=True))
         filler = {"labels": IGNORED, **(values or {})}.get(key, 0)
-        batch = max(tensors, key=torch.numel).new_full((len(tensors), *shape), filler)
+        kinds = [x.dtype for x in tensors if x.numel()]  # an empty list's type means nothing
+        dtype = functools.reduce(torch.promote_types, kinds or [tensors[0].dtype])
+        batch = tensors[0].new_full((len(tensors), *shape), filler, dtype=dtype)
         for row, x in zip(batch, tensors, strict=True):
             row[tuple(map(slice, x.shape))] = x
         return batch
