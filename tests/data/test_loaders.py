@@ -3,7 +3,6 @@ import io
 import multiprocessing
 import os
 import time
-from collections import Counter
 
 import pytest
 import torch
@@ -124,11 +123,14 @@ def test_custom_samplers_collation_and_worker_set_up(tmp_path):
     assert len(flat(seen(tmp_path / "d", range(10), train=named)["train"])) == 5
 
 
-def test_the_balanced_sampler_evens_out_the_classes():
+@pytest.mark.parametrize(
+    "row", [lambda x: {"label": f"{x}"}, lambda x: {"Label": x}, lambda x: (0, torch.tensor(x))]
+)
+def test_the_balanced_sampler_evens_out_the_classes(row):
     torch.manual_seed(0)
-    rows = [{"label": "rare" if n < 100 else "common"} for n in range(2000)]
-    drawn = Counter(rows[n]["label"] for n in ws.build("samplers", "balanced", dataset=rows))
-    assert 900 < drawn["rare"] < 1100
+    rows = [row(int(n < 100)) for n in range(2000)]
+    drawn = ws.build("samplers", {"type": "balanced", "key": "Label"}, dataset=rows)
+    assert 900 < sum(n < 100 for n in drawn) < 1100
 
 
 @pytest.mark.parametrize("workers", [0, 2])

@@ -30,9 +30,13 @@ def from_torch() -> dict[str, Any]:
 
 def balanced(dataset: Any, key: str = "label") -> Any:
     """Draw with replacement, so that every value in the column `key` is equally likely."""
-    labels = column(dataset, key.lower() if isinstance(dataset[0], dict) else 1)
+    place: str | int = 1
+    if isinstance(first := dataset[0], dict):
+        place = key if key in first else key.lower()
+    labels = column(dataset, place)
     if labels is None or None in labels:
         raise InputError(f"Cannot read the column {key!r} of every sample. Name another as `key`.")
+    labels = [x.item() if hasattr(x, "item") else x for x in labels]  # tensors hash by identity
     counts = Counter(labels)
     return torch.utils.data.WeightedRandomSampler([1 / counts[x] for x in labels], len(labels))
 
