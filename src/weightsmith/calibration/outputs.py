@@ -9,11 +9,10 @@ import torch
 
 from weightsmith.data.collation import IGNORED
 from weightsmith.errors import InputError
-from weightsmith.tasks.task import Task
+from weightsmith.tasks.task import DENSE_KINDS, Task
 
 _OF_CLASSES = "classification", "causal_lm", "seq2seq", "segmentation"
 _OF_TOKENS = "causal_lm", "seq2seq"
-_OF_PIXELS = "segmentation", "depth", "surface_normals"
 
 
 class Outputs(NamedTuple):
@@ -33,7 +32,7 @@ def rows_of(task: Task, output: Any, batch: Any) -> torch.Tensor:
         if isinstance(part, torch.Tensor) and part.is_floating_point() and part.ndim:
             if task._kind in _OF_TOKENS:
                 return part[batch["labels"] != IGNORED].float()
-            return as_rows(part, channels_first=task._kind in _OF_PIXELS)
+            return as_rows(part, channels_first=task._kind in DENSE_KINDS)
     raise InputError(
         f"The `forward` of {type(task).__name__} gives no tensor with a row for each sample, so "
         "its outputs cannot be compared. Return the model's output from it."

@@ -28,11 +28,11 @@ from weightsmith.models.heads import FittedHead
 from weightsmith.models.pool import ModelPool
 from weightsmith.tasks.dense import as_image, scaled_to
 from weightsmith.tasks.generation import written
+from weightsmith.tasks.task import DENSE_KINDS, logits_of
 from weightsmith.weights.formats.side_files import content
 from weightsmith.weights.live import find_device
 from weightsmith.weights.loading import load
 
-_DENSE = "segmentation", "depth", "surface_normals"
 _WRITING = "causal_lm", "seq2seq", "lm_eval"
 
 
@@ -123,7 +123,7 @@ class Predictor:
         if use.kind in _WRITING:
             prompts = [self._prompt(use, value) for value in values]
             yield from written(model, inputs, prompts, use.max_new_tokens, use.until)
-        elif use.kind in _DENSE:
+        elif use.kind in DENSE_KINDS:
             for image in values:  # one at a time, since their sizes may differ
                 output = scaled_to(self._output([image]), image.shape[1:])[0].cpu()
                 if use.kind == "surface_normals":
@@ -141,9 +141,7 @@ class Predictor:
     def _output(self, values: list[Any]) -> torch.Tensor:
         model, inputs = self._family.module, self._family.inputs
         batch = pad([*map(inputs, values)], {"input_ids": getattr(inputs, "pad_id", 0)})
-        batch = to_device(batch, self._device)
-        output = model(**batch) if isinstance(batch, dict) else model(batch)
-        if (output := getattr(output, "logits", output)).isnan().any():
+        if (output := logits_of(model, to_device(batch, self._device))).isnan().any():
             raise NonFiniteError("The model gives NaNs. Check the inputs for missing values.")
         return output
 
@@ -171,7 +169,7 @@ def _as_input(value: Any, use: TaskUse, inputs: Inputs) -> Any:
         value = parts[0] if len(parts) == 1 else parts
     if inputs.tokenizer is not None:
         return tuple(value) if isinstance(value, list) and use.kind not in _WRITING else value
-    if use.kind in _DENSE or inputs.processor is not None:
+    if use.kind in DENSE_KINDS or inputs.processor is not None:
         return as_image(value)
     if is_image(value):
         return to_tensor(value)

@@ -18,7 +18,7 @@ from weightsmith.data.transforms import Size, decoded, is_image, to_tensor
 from weightsmith.errors import InputError
 from weightsmith.models.heads import Head
 from weightsmith.tasks.columns import Columns, field
-from weightsmith.tasks.task import INPUT_NAMES, Loss, Observing, Task
+from weightsmith.tasks.task import INPUT_NAMES, Loss, Observing, Task, logits_of
 
 _MOVES_PIXELS = re.compile(r"flip|crop|rotat|shift|affine|perspective|elastic|pad|zoom", re.I)
 _PROBED_PIXELS = 64  # of each image
@@ -62,7 +62,7 @@ class Dense(Task):
         return stack(samples)
 
     def forward(self, model: torch.nn.Module, batch: Any) -> Any:
-        output = _coarse(model, batch[0])
+        output = logits_of(model, batch[0])
         if output.ndim != 4 or output.shape[1] != self._channels:
             raise InputError(
                 f"The model gives an output of shape {list(output.shape)}, but this task needs "
@@ -84,7 +84,7 @@ class Dense(Task):
         return sums | pair | {"pixels": counts.sum((1, 2))}
 
     def _probe_rows(self, model: torch.nn.Module, batch: Any) -> tuple[Any, Any]:
-        features = _coarse(model, batch[0])
+        features = logits_of(model, batch[0])
         targets = _nearest(batch[1], features.shape[2:])
         counts = self._counts(targets)
         features, targets = (x.movedim(1, -1)[counts] for x in (features, targets))
@@ -220,11 +220,6 @@ def as_image(value: Any) -> torch.Tensor:
 
 def scaled_to(output: torch.Tensor, size: Sequence[int]) -> torch.Tensor:
     return functional.interpolate(output.float(), tuple(size), mode="bilinear")
-
-
-def _coarse(model: torch.nn.Module, inputs: Any) -> torch.Tensor:
-    output = model(**inputs) if isinstance(inputs, dict) else model(inputs)
-    return getattr(output, "logits", output)
 
 
 def _as_map(value: Any) -> torch.Tensor:

@@ -24,7 +24,7 @@ from weightsmith.models.family import Family, Inputs
 from weightsmith.models.heads import Head
 from weightsmith.tasks import LOSSES, losses
 from weightsmith.tasks.columns import Columns, Key, field
-from weightsmith.tasks.task import INPUT_NAMES, Loss, Observing, Task
+from weightsmith.tasks.task import INPUT_NAMES, Loss, Observing, Task, logits_of
 from weightsmith.weights.naming import natural_order
 
 Criterion = Annotated[Callable[[Any, Any], Any], LOSSES]
@@ -62,7 +62,7 @@ class _Supervised(Task):
     def forward(self, model: torch.nn.Module, batch: Any) -> Any:
         inputs = batch[0]
         try:
-            output = model(**inputs) if isinstance(inputs, dict) else model(inputs)
+            return logits_of(model, inputs)
         except RuntimeError as error:
             if not re.search(r"shapes|size|dtype|dimension|[Ee]xpected", str(error)):
                 raise
@@ -71,7 +71,6 @@ class _Supervised(Task):
                 f"The model cannot take a batch{shape}: {error}. Make the model's sizes fit the "
                 "data, or add to the task's `preprocess`."
             ) from error
-        return getattr(output, "logits", output)
 
     def weight(self, batch: Any) -> float:
         return int(batch[1].shape[0])

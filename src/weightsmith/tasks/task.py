@@ -32,6 +32,7 @@ Transform = Annotated[Callable[[Any], Any], TRANSFORMS]
 Loss: TypeAlias = torch.Tensor | Mapping[str, torch.Tensor]
 
 INPUT_NAMES = ("input", "text", "sentence", "image", "img", "features", "x")
+DENSE_KINDS = "segmentation", "depth", "surface_normals"  # with an output for each pixel
 
 
 class Observing(NamedTuple):
@@ -252,6 +253,12 @@ class Task(Hook):
     def __getstate__(self) -> dict[str, Any]:
         """A spawned worker needs the task, but not the run and its model."""
         return {name: value for name, value in vars(self).items() if name != "run"}
+
+
+def logits_of(model: torch.nn.Module, inputs: Any) -> Any:
+    """Call a model on what its family's `Inputs` made, collated."""
+    output = model(**inputs) if isinstance(inputs, dict) else model(inputs)
+    return getattr(output, "logits", output)
 
 
 def _length(value: Any) -> int:
