@@ -214,7 +214,7 @@ def test_a_pass_that_teaches_nothing_is_an_evaluation():
         profile = profiler.result()
     assert {x.name: x.trains for x in profile.focus.loaders} == {"other": 1, "train": 1, "valid": 0}
     assert profile.causes == {"compute": 1, "evaluation": 1}
-    assert profile.advice[0].change == {"evaluate.every_steps": 200}
+    assert profile.advice[0].change == {"evaluate.every_steps": 30}
 
 
 def test_padding_is_read_from_the_mask_or_from_the_ends_of_rows():

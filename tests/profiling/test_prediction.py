@@ -83,6 +83,12 @@ def test_what_comes_too_often_is_advised_to_come_less(cause, key):
     assert profile.predict({f"{key}.every_steps": 1}).predicted_step_seconds == pytest.approx(0.5)
 
 
+def test_advice_is_never_rarer_than_once_in_the_run():
+    (advice,) = played(checkpoint=(5, 2), count=40).advice
+    assert advice.change == {"checkpoint.every_steps": 40}
+    assert advice.predicted_step_seconds == pytest.approx(0.1 + 2 / 40)
+
+
 def test_one_save_is_no_rhythm():
     profile = played(checkpoint=(100, 50))
     assert (profile.bottleneck, profile.step_seconds, profile.advice) == ("compute", 0.1, [])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -95,7 +96,8 @@ def _advice(processes: Sequence[Process], focus: Process) -> list[Prediction]:
         if spent > LEAST_GAIN * focus.loop_seconds:
             times = spent / max(_TOLERATED_SHARE * (focus.loop_seconds - spent), spent / 1000)
             rarer = next((n for n in _ROUND if n >= value * times), _ROUND[-1])
-            found.append(predictor.predict({key: rarer}))
+            once = value * focus.steps / focus.cadences[cause].steps  # in the whole run
+            found.append(predictor.predict({key: min(rarer, math.ceil(once))}))
     limit = (1 - LEAST_GAIN) * focus.step_seconds
     return sorted(
         (each for each in found if each.predicted_step_seconds <= limit),
