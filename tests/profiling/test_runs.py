@@ -76,6 +76,21 @@ def test_auto_takes_workers_within_an_epoch_and_gives_the_same_weights(tmp_path,
         runs.train(tmp_path / "bad", "loaders.train.num_workers=many")
 
 
+@pytest.mark.parametrize("is_grouped", [False, True])
+def test_grouping_by_length_is_advised_only_where_it_is_off(is_grouped, tmp_path):
+    class Texts(ws.Task):
+        def forward(self, model, batch):
+            return model(batch["attention_mask"][:, :4].float())
+
+        def loss(self, output, batch):
+            return output.mean()
+
+    task = Texts([{"attention_mask": [1] * length} for length in (4, 4, 4, 40)])
+    run = runs.train(tmp_path, f"loaders.train.group_by_length={is_grouped}", task=task)
+    assert run.profile.focus.loaders[0].padding > 0.5
+    assert ("group_by_length=true" in run.profile.verdict()) != is_grouped
+
+
 def test_a_merge_is_bound_by_what_its_threads_spent_most_on():
     own = {"planning": 1, "streaming": 0.5, "computing": 1.5, "reading": 5, "writing": 1}
     spans = [{"name": x, "own_seconds": own[x], "seconds": 4} for x in own]

@@ -203,6 +203,7 @@ class Loader:
             batch_size=own.step_size,
             key=f"loaders.{self._phase}",
             is_auto=own.num_workers == AUTO,
+            is_grouped=own.group_by_length,
         )
 
     def _fetch_here(self, job: Job) -> Fetched:

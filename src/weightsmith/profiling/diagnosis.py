@@ -160,7 +160,7 @@ def _loader_notes(loader: Loader, focus: Process, change: Mapping[str, Any]) -> 
     name = loader.name
     if loader.is_auto and loader.settings and loader.trains:
         yield f"`num_workers: auto` chose {counted(loader.settings.num_workers, 'worker')}."
-    if loader.padding and loader.padding > _LARGE_SHARE:
+    if loader.padding and loader.padding > _LARGE_SHARE and not loader.is_grouped:
         cure = f"Try {loader.key}.group_by_length=true" if loader.key else "Batch by length"
         yield f"{loader.padding:.0%} of the tokens in {name}'s batches are padding. {cure}."
     is_costly = loader.in_loop and loader.seconds > LEAST_GAIN * focus.loop_seconds

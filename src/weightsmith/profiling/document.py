@@ -111,6 +111,7 @@ class Loader(Record):
     batch_size: Count | None = None
     is_remade: bool = False  # the script makes it anew for each pass
     is_auto: bool = False  # the run chose its workers
+    is_grouped: bool = Field(default=False, exclude=True)  # by length; only for the notes
     key: str | None = None  # where its settings are in a config
     replay: Replay
 
