@@ -60,6 +60,17 @@ def test_a_failed_run_has_a_profile_and_a_failed_profile_leaves_the_run_whole(tm
     assert runs.weights(tmp_path)
 
 
+def test_a_profile_that_cannot_be_read_is_not_called_a_strangers(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise PermissionError(13, "Permission denied")
+
+    profile_files.write_folder(played(count=2), tmp_path, {})
+    with monkeypatch.context() as patch:
+        patch.setattr("os.open", refuse)  # root can read a file of any mode
+        with pytest.raises(ws.InputError, match=r"profile\.json: Permission denied"):
+            profile_files.check_folder(tmp_path)
+
+
 def test_auto_takes_workers_within_an_epoch_and_gives_the_same_weights(tmp_path, monkeypatch):
     monkeypatch.setattr(choosing, "_ENOUGH", [(4, 0)])
     found = {}

@@ -42,12 +42,15 @@ def write_results(results: Results, folder: Path) -> None:
     write_text(folder / REPORT_FILE, report_page(results))
 
 
+def has_mark(path: Path, mark: str) -> bool:
+    """Whether it is a file with that text near its start. One that cannot be read is an error."""
+    return os.path.isfile(path) and mark.encode() in LocalFile(path).read(0, 1024)
+
+
 def write_page(page: str, path: Path) -> None:
     """Write a page where there is nothing, or only an earlier page."""
     with as_output_error(path):
-        if path.exists() and not (
-            path.is_file() and GENERATOR.encode() in LocalFile(path).read(0, 1024)
-        ):
+        if path.exists() and not has_mark(path, GENERATOR):
             raise InputError(
                 f"{path} is not a page that weightsmith wrote, so it is not replaced. "
                 "Move it away, or name another file with --out."

@@ -6,16 +6,14 @@ import json
 import os
 import re
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from weightsmith.errors import InputError, OutputError, listing
 from weightsmith.profiling.timeline import Event
 from weightsmith.profiling.trace import OPENING, chrome_trace
-from weightsmith.reports.files import REPORT_FILE, write_text
+from weightsmith.reports.files import REPORT_FILE, has_mark, write_text
 from weightsmith.reports.profile_pages import PROFILE_MARK, profile_page
 from weightsmith.reports.profiles import PROFILE_FILE, Profile
-from weightsmith.weights.files import LocalFile
 
 TRACE_FILE = "trace.json"
 SUFFIXES = ".txt", ".html", ".htm", ".json"
@@ -35,20 +33,12 @@ def check_folder(folder: Path) -> None:
         raise InputError(f"{nearest} is not a folder. Move it away, or choose another output.")
     if not os.access(nearest, os.W_OK):
         raise OutputError(f"Cannot write {folder}: {nearest} is read-only. Write elsewhere.")
-    if foreign := foreign_files(folder):
+    present = (name for name in _MARKS if os.path.lexists(folder / name))
+    if foreign := [name for name in present if not has_mark(folder / name, _MARKS[name])]:
         raise InputError(
-            f"{folder} holds {listing(foreign)}, which a profile would replace, but no profile "
-            "wrote. Move that away, or choose another folder."
+            f"{folder} holds {listing(foreign)}, which a profile would replace, but which is "
+            "damaged or was not written by one. Move that away, or choose another folder."
         )
-
-
-def foreign_files(folder: Path) -> list[str]:
-    def is_ours(name: str) -> bool:
-        with suppress(InputError):
-            return _MARKS[name].encode() in LocalFile(folder / name).read(0, 1024)
-        return False
-
-    return [name for name in _MARKS if os.path.lexists(folder / name) and not is_ours(name)]
 
 
 def write_folder(
