@@ -13,6 +13,7 @@ import weightsmith as ws
 from profiles import played, rows
 from reports.browsing import LAPTOP, PHONE
 from weightsmith.cli import main
+from weightsmith.profilers.extras import written_in
 from weightsmith.profiling import choosing
 from weightsmith.profiling.merges import merge_times, merge_verdict
 from weightsmith.profiling.recorder import Recorder
@@ -135,6 +136,7 @@ def test_any_command_can_be_sampled_and_training_records_operators(tmp_path, mon
     events = json.loads((tmp_path / "run/ops.json").read_text())["traceEvents"]
     assert sum(event["name"] == "Optimizer.step#AdamW.step" for event in events) == 3
     assert "aten::addmm" in (tmp_path / "run/ops.txt").read_text()
+    assert [path.name for path in written_in(tmp_path / "run")] == ["ops.json", "ops.txt"]
     assert main(["report", "run", "--profile", "sample"]) == 0
     assert "_report_profiles" in (tmp_path / "weightsmith-profile/sample.txt").read_text()
     assert (

@@ -14,6 +14,7 @@ import pytest
 import weightsmith as ws
 from profiles import rows
 from weightsmith.profilers.scripts import hooks
+from weightsmith.profilers.scripts.launching import launch
 
 PROFILE = [sys.executable, "-m", "weightsmith", "profile", "--out", "out"]
 
@@ -116,6 +117,16 @@ def test_bad_input_is_refused_before_the_script_runs(tmp_path):
     (tmp_path / "trace.json").write_text("mine")
     with pytest.raises(ws.InputError, match=r"trace\.json, which a profile would replace"):
         ws.profile(__file__, out=tmp_path)
+
+
+def test_a_new_profile_takes_away_the_samples_of_the_last(tmp_path):
+    (out := tmp_path / "out").mkdir()
+    (out / "ops.txt").write_text("mine")
+    usual = {"profile.json", "report.html", "trace.json", "ops.txt"}
+    for kinds in ["sample"], ["sample"], []:
+        launch(["-m", "timeit", "-n1", "-r1", "sum(range(10**6))"], out, os.environ, kinds)
+        assert set(os.listdir(out)) - usual == ({"sample.html", "sample.txt"} if kinds else set())
+    assert (out / "ops.txt").read_text() == "mine"
 
 
 TRAINING = """

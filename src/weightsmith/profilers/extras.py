@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import re
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,6 +14,7 @@ from weightsmith.profiling import faults, machine
 from weightsmith.profiling.recorder import after_each_step
 
 SAMPLE, OPS = "sample", "ops"
+_MARKS = {"sample.html": b"pyinstrument", "ops.json": b'"schemaVersion"'}
 
 
 class Window(NamedTuple):
@@ -61,6 +64,18 @@ class Operators:
             averages.table(sort_by=f"self_{kind}_time_total", row_limit=40)
         )
         return [f"The operators of {count} steps are in {table}, and their trace is {trace}."]
+
+
+def written_in(folder: Path) -> list[Path]:
+    """The files that `Extras.write` has left there. A text counts only beside its marked twin."""
+    found = []
+    for path in folder.glob("*"):
+        mark = _MARKS.get(re.sub(r"-rank-\d+(?=\.)", "", path.name))
+        with suppress(OSError):
+            if mark and path.is_file():
+                with path.open("rb") as file:
+                    found += [path, path.with_suffix(".txt")] * (mark in file.read(1024))
+    return [path for path in found if path.is_file()]
 
 
 class Extras:
