@@ -1,4 +1,8 @@
-"""Fine-tune experts, and merge them at the speed of a file copy, in constant memory."""
+"""Fine-tune experts, and merge them at the speed of a file copy, in constant memory.
+
+The public API is `__all__`, with the members that docs/reference.md lists. All else is private,
+every submodule too.
+"""
 
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING

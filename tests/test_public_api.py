@@ -1,0 +1,186 @@
+"""docs/reference.md is a promise, and the code keeps it. Add to the page; never take from it."""
+
+import inspect
+import re
+from argparse import ArgumentParser
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import weightsmith as ws
+from weightsmith.cli import _parser, mergekit_flags
+from weightsmith.merging.methods import METHODS
+
+ROOT = Path(__file__).parent.parent
+PAGE = (ROOT / "docs/reference.md").read_text()
+OPERATORS = {
+    "+": "__add__",
+    "-": "__sub__",
+    "*": "__mul__",
+    "/": "__truediv__",
+    "**": "__pow__",
+    "[]": "__getitem__",
+    "with": "__enter__",
+}
+
+
+def table_rows(title):
+    """The code in each row's first cell, and the pieces of code in its second."""
+    section = PAGE.partition(f"\n## {title}\n")[2].partition("\n## ")[0]
+    found = re.findall(r"^\| `(.*?)` \|(.*?)\|", section, re.M)
+    return {head: re.findall("`(.*?)`", cell) for head, cell in found}
+
+
+def name_of(entry):
+    return entry.partition("(")[0]
+
+
+ROWS = {name_of(head): (head, members) for head, members in table_rows("Python").items()}
+COMMANDS = {head.split()[1]: flags for head, flags in table_rows("Commands and keys").items()}
+
+
+def signature(function):
+    """As the page writes it, with no `self` and no annotations."""
+    own = inspect.signature(function).parameters.values()
+    bare = [x.replace(annotation=x.empty) for x in own if x.name != "self"]
+    return str(inspect.Signature(bare)).replace("'", '"')
+
+
+@pytest.fixture(scope="module")
+def objects(tmp_path_factory):
+    """A real one of each kind that has attributes which its class does not show."""
+    given = []
+
+    class Keeping(ws.Method):
+        def merge(self, inputs):
+            given.append(inputs)
+            return inputs.base
+
+    base, model = {"layer.weight": torch.eye(4)}, {"layer.weight": torch.ones(4, 4)}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(METHODS, "_entries", dict(METHODS._entries))
+        ws.register("methods")(Keeping)
+        ws.merge("keeping", [model], base=base).state_dict()
+
+    task = ws.Regression([(torch.ones(2), 1.0)] * 4)
+    out = tmp_path_factory.mktemp("run")
+    run = ws.train(out=out, model=torch.nn.Linear(2, 1), task=task, quiet=True)
+    tasks = ws.TaskPool({"task": task}, ws.ModelPool(run.model), split="train", resamples=0)
+    results = tasks.evaluate({"same": run.model})
+    return {
+        "ws.Checkpoint": ws.load(base),
+        "ws.LazyTensor": given[0].base,
+        "ws.Run": run,
+        "ws.Task": task,
+        "ws.Results": results,
+        "ws.Profile": run.profile,
+        "ws.InputError": ws.InputError("a fault"),
+        "inputs": given[0],
+        "extraction": ws.extract_lora(model, base, rank=1),
+        "task.data": task.data,
+        "run.timers[phase]": run.timers["train"],
+        "row": results["same"],
+        "row.against[name]": results["same"].against["base"],
+        "prediction": ws.Profile.load(ROOT / "tests/formats/0.1.0/profile.json").advice[0],
+    }
+
+
+def test_the_page_lists_exactly_the_exported_names():
+    listed = [name.removeprefix("ws.") for name in ROWS if name.startswith("ws.")]
+    assert sorted(listed) == sorted(ws.__all__) == dir(ws)
+    assert set(ws._LAZY) <= set(ws.__all__)
+    assert sorted(map(name_of, ROWS["ws.arithmetic"][1])) == sorted(ws.arithmetic.__all__)
+
+
+@pytest.mark.parametrize("name", ROWS)
+def test_signatures_and_members_are_as_listed(name, objects):
+    head, members = ROWS[name]
+    owner = getattr(ws, name[3:]) if name.startswith("ws.") else objects[name]
+    if head != name or inspect.isfunction(owner):
+        assert name + signature(owner) == head
+    for member in members:
+        key = OPERATORS.get(member) or name_of(member)
+        if isinstance(getattr(type(owner), key, None), property):
+            assert key == member
+            continue
+        found = getattr(owner if hasattr(owner, key) else objects.get(name, owner), key)
+        if member not in OPERATORS and ("(" in member or inspect.isroutine(found)):
+            assert key + signature(found) == member
+
+
+def test_classes_descend_as_the_page_says():
+    families = {
+        ws.Hook: [ws.Task],
+        ws.Task: [
+            ws.Classification,
+            ws.Regression,
+            ws.CausalLanguageModelling,
+            ws.SequenceToSequence,
+            ws.Reinforcement,
+        ],
+        Mapping: [ws.Checkpoint, ws.ModelPool, ws.TaskPool],
+        torch.nn.Module: [ws.Ensemble],
+        ws.WeightsmithError: [ws.InputError, ws.OutputError],
+        ValueError: [ws.InputError],
+        ws.InputError: [ws.NonFiniteError],
+        ws.WeightsmithWarning: [ws.WeightsmithNote],
+    }
+    assert [x for base, own in families.items() for x in own if not issubclass(x, base)] == []
+
+
+def test_the_page_lists_exactly_the_commands_and_flags():
+    def flags(parser):
+        return {max(x.option_strings, key=len) for x in parser._actions if x.option_strings}
+
+    mergekit_flags.add_arguments(theirs := ArgumentParser())
+    in_prose = {"--help", "--profile", "--profile-window", "--profile-out"}
+    (commands,) = _parser()._subparsers._group_actions
+    found = {name: flags(parser) - in_prose for name, parser in commands.choices.items()}
+    found["merge"] -= flags(theirs)
+    assert found == {name: set(own) for name, own in COMMANDS.items()}
+
+
+def test_the_manual_and_the_examples_use_only_public_names():
+    files = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("examples/**/*.py")]
+    text = "\n".join(file.read_text() for file in files)
+    used = re.findall(r"\bws\.(\w+)", text)
+    for names in re.findall(r"from weightsmith import (.*)", text):
+        used += names.split(", ")
+    assert set(used) <= set(ws.__all__)
+    assert re.findall(r"(?:from|import) weightsmith\.\w+", text) == []
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_merge_methods_can_be_written_from_public_names(dtype, tmp_path):
+    @ws.register("methods")
+    class Streamed(ws.Method):
+        share: ws.PerModel = (1.0,)
+
+        def merge(self, inputs):
+            pairs = zip(self.share, inputs.deltas, strict=True)
+            return inputs.from_base(sum(share * delta for share, delta in pairs))
+
+    @ws.register("methods")
+    class Median(ws.Method):
+        fewest = 3
+        scale: float = 1
+
+        def merge(self, inputs):
+            middle = np.median([x.numpy() for x in inputs.deltas], axis=0)
+            return inputs.from_base(ws.load({"x": middle})["x"] * self.scale)
+
+    def merged(method, models, **settings):
+        folder = ws.merge(method, models, base=base, **settings).save(tmp_path, overwrite=True)
+        values = ws.load(folder)["w"].torch()
+        assert values.dtype is dtype
+        return values.tolist()
+
+    base, *models = ({"w": torch.tensor(x, dtype=dtype)} for x in ([1, 1], [2, 9], [3, 0], [7, 2]))
+    assert merged("streamed", models) == [10, 9]
+    assert merged("streamed", models, share=[1, 0.5, 0]) == [3, 8.5]
+    assert merged("median", models, scale=2) == [5, 3]
+    with pytest.raises(ws.InputError, match="3 or more"):
+        merged("median", models[:2])
