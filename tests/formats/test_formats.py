@@ -1,4 +1,4 @@
-"""What earlier releases stored still opens, and what a later one stores is refused. See README.md."""
+"""What earlier releases stored still opens, and newer formats are refused. See README.md."""
 
 import csv
 import hashlib
