@@ -2,13 +2,15 @@ PYTHON ?= python3
 BIN := .venv/bin
 KERNELS := $(wildcard src/weightsmith/weights/kernels/c/*)
 
-.PHONY: test test-extras demo docs format constraints
+.PHONY: test test-extras test-sanitizers demo docs format constraints
 
 test: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	@# Many tests start a process, and each would compile the source where bytecode is not written.
+	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal -q
 
 # timm and OpenCLIP need torchvision, and that needs a torch of its own: about 6 GB.
@@ -16,6 +18,17 @@ test-extras:
 	test -x .venv-extras/bin/python || $(PYTHON) -m venv .venv-extras
 	.venv-extras/bin/python -m pip install --quiet --editable ".[vision,lm-eval,modelscope]" hypothesis lightning pytest
 	.venv-extras/bin/pytest -q tests/extras
+
+# The kernels under the address and undefined-behaviour sanitizers, in a copy of the source.
+test-sanitizers: .venv/installed
+	rm -rf build/sanitized && mkdir -p build && cp -r src build/sanitized
+	cd build/sanitized/weightsmith/weights/kernels && rm -f _native.* && \
+		$(CC) -O1 -g -shared -fPIC -ffp-contract=off -fsanitize=address,undefined \
+		-fno-sanitize-recover=all c/*.c -lm -o _native.abi3.so
+	PYTHONPATH=build/sanitized ASAN_OPTIONS=detect_leaks=0 \
+		LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
+		$(BIN)/pytest -q -s tests/weights/test_kernels.py tests/weights/test_chains.py \
+		tests/merging/test_methods.py -k "(kernels or chains or back_end_nor) and not torch and not numpy"
 
 demo: .venv/installed
 	$(BIN)/weightsmith demo

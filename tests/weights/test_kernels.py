@@ -72,9 +72,9 @@ def test_matrix_products_have_the_same_bits_everywhere(backend, rows, rank, colu
 
 
 @every_backend
-@given(st.integers(1, 40), st.integers(1, 1500), st.integers(0, 99))
-def test_reductions_match_float64(backend, rows, columns, seed):
-    x, y = np.random.default_rng(seed).standard_normal((2, rows, columns), np.float32)
+@given(st.integers(1, 40), st.integers(1, 1500), st.integers(0, 99), st.sampled_from([1, 0.05]))
+def test_reductions_match_float64(backend, rows, columns, seed, scale):
+    x, y = scale * np.random.default_rng(seed).standard_normal((2, rows, columns), np.float32)
     pair, wide = [lazy(x), lazy(y)], np.array([x, y], float)
     logs = torch.tensor(wide).log_softmax(-1)
     with configured(backend=backend):
@@ -127,6 +127,22 @@ def test_cuts_select_exactly_the_largest(backend, kind, misled, monkeypatch):
             np.testing.assert_array_equal(
                 cut.choose(x, x).numpy(), values * ranked(values, 0, count)
             )
+
+
+@given(st.integers(1, 30_000), st.sampled_from(list(DISTRIBUTIONS)), st.floats(0, 1))
+def test_the_nth_value_is_that_of_a_sort(size, kind, place):
+    values = DISTRIBUTIONS[kind](np.random.default_rng(size), size).astype(np.float32)
+    index = round(place * (size - 1))
+    assert selection._nth(values, index) == np.sort(values)[index]
+
+
+@pytest.mark.parametrize("share", [0, 1e-9, 0.3, 0.999])
+@pytest.mark.parametrize("kind", DISTRIBUTIONS)
+def test_a_cut_can_select_a_share_of_what_is_not_zero(kind, share):
+    values = DISTRIBUTIONS[kind](np.random.default_rng(0), 200_003).astype(np.float32)
+    cut = selection.find_cut_of_nonzero(x := lazy(values), share)
+    expected = values * ranked(values, 0, int(share * np.count_nonzero(values)))
+    np.testing.assert_array_equal(cut.choose(x, x).numpy(), expected)
 
 
 @given(st.data())

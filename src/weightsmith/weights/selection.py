@@ -28,6 +28,7 @@ from weightsmith.weights.tensor import LazyTensor
 SMALL = 1 << 17  # up to here, sampling costs more than keeping every value
 RUN = 1024  # adjacent elements in one read of the sample
 SIGMAS = 4
+_PIVOTS = 256
 HUGE = 1 << 28  # from here, counts are kept by piece and not by block, to stay small
 
 
@@ -62,6 +63,22 @@ def find_cuts(scores: Tensors, counts: Sequence[int]) -> list[Cut]:
             _tally(pending, 0)
             pending = [search for search in pending if not search.conclude()]
     return [search.cut for search in searches if search.cut is not None]
+
+
+def find_cut_of_nonzero(score: LazyTensor, share: float) -> Cut:
+    """The cut that selects a share of those that are not zero. The same sweep counts them."""
+    with running() as engine:
+        capacity = max(engine.share // 16, 4096)
+        search, nonzero = _Search([score], 1, capacity), _Search([score], 1, capacity)
+        nonzero.window = 0, 0
+        if score.size > SMALL:
+            (runs,) = sample([score], min(score.size // 256, capacity))
+            search.narrow(runs, max(share, 0) * np.count_nonzero(runs) / runs.size)
+        _tally([search, nonzero], 0)
+        search.count = int(share * nonzero.above)
+        while search.count > 0 and not search.conclude():
+            _tally([search], 0)
+    return search.cut or Cut(math.inf, 0)
 
 
 def find_joint_cuts(parts: Tensors, count: int) -> list[Cut]:
@@ -126,20 +143,24 @@ class _Search:
         self._kept = 0
         self._stride = 1  # more, once there is room for only a sample of the values between
 
+    @property
+    def above(self) -> int:
+        """How many magnitudes the sweep found above the window."""
+        return int(sum(seen.counts[Place.ABOVE] for seen in self._seen.values()))
+
     def narrow(self, runs: Array, share: float) -> None:
         """Set the window around the value that `share` of these exceed in magnitude."""
         runs = np.fmax(np.abs(runs), 0)  # without NaNs
-        ordered = runs.flatten()
-        centre = min(int((1 - share) * len(ordered)), len(ordered) - 1)
-        ordered.partition(centre)
+        sizes = runs.ravel()
+        centre = min(int((1 - share) * len(sizes)), len(sizes) - 1)
         # Neighbours are alike, so the error is judged from how much the runs disagree.
-        spread = (runs > ordered[centre]).mean(axis=1).std() / math.sqrt(len(runs))
-        error = max(spread * len(ordered), math.sqrt(len(ordered) * share * (1 - share)))
-        margin = min(int(SIGMAS * error) + 4, len(ordered) // 4)
+        spread = (runs > _nth(sizes, centre)).mean(axis=1).std() / math.sqrt(len(runs))
+        error = max(spread * len(sizes), math.sqrt(len(sizes) * share * (1 - share)))
+        margin = min(int(SIGMAS * error) + 4, len(sizes) // 4)
         low, high = centre - margin, centre + margin
         self.window = (
-            _nth(ordered[: centre + 1], low) if low >= 0 else self.bounds[0],
-            _nth(ordered[centre:], margin) if high < len(ordered) else self.bounds[1],
+            _nth(sizes, low) if low >= 0 else self.bounds[0],
+            _nth(sizes, high) if high < len(sizes) else self.bounds[1],
         )
 
     def record(self, span: range, counts: Array, between: Array) -> None:
@@ -176,7 +197,7 @@ class _Search:
         elif complete:
             values = np.concatenate([block.between for block in seen])
             size = _nth(values, len(values) - wanted)
-            wanted -= int(np.count_nonzero(values[-wanted:] > size))
+            wanted -= int(np.count_nonzero(values > size))
             equal = np.array([np.count_nonzero(block.between == size) for block in seen])
             self.cut = self._break_ties(size, wanted, equal, seen)
         else:
@@ -206,8 +227,23 @@ class _Search:
 
 
 def _nth(values: Array, index: int) -> float:
-    values.partition(index)
-    return float(values[index])
+    """`np.partition` takes over 100 ns an element where most are equal, as 16-bit deltas are."""
+    while len(values) > 2 * _PIVOTS:
+        pivots = np.sort(values[:: len(values) // _PIVOTS])
+        centre, margin = index * len(pivots) // len(values), math.isqrt(len(pivots))
+        low, high = pivots[max(centre - margin, 0)], pivots[min(centre + margin, len(pivots) - 1)]
+        over_low, under_high = values > low, values < high
+        if index < (up_to_low := len(values) - np.count_nonzero(over_low)):
+            if index >= np.count_nonzero(under := values < low):
+                return float(low)
+            values = values[under]
+        elif index >= np.count_nonzero(under_high):
+            if index < (up_to_high := len(values) - np.count_nonzero(over := values > high)):
+                return float(high)
+            values, index = values[over], index - int(up_to_high)
+        else:
+            values, index = values[over_low & under_high], index - int(up_to_low)
+    return float(np.sort(values)[index])
 
 
 def _tally(searches: Sequence[_Search], part: int) -> None:

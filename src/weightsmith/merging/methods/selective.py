@@ -9,8 +9,8 @@ import numpy as np
 from pydantic import Field
 
 from weightsmith.merging.methods.method import Inputs, Method
-from weightsmith.weights.selection import find_cuts
-from weightsmith.weights.statistics import count_nonzero, dots, row_divergences
+from weightsmith.weights.selection import find_cut_of_nonzero, find_cuts
+from weightsmith.weights.statistics import dots, row_divergences
 from weightsmith.weights.steps import (
     Tensors,
     absolute,
@@ -18,7 +18,6 @@ from weightsmith.weights.steps import (
     clamp,
     constant,
     divide,
-    mean,
     total,
     weighted_sum,
     where_larger,
@@ -72,7 +71,7 @@ class Sce(Method):
     `select_topk` under 1 gives the base.
     """
 
-    sweeps = 4
+    sweeps = 3
 
     select_topk: float = Field(1.0, description="The share of the varying positions to merge.")
     int8_mask: bool = Field(False, description="Accepted for mergekit's sake; changes nothing.")
@@ -80,8 +79,8 @@ class Sce(Method):
     def merge(self, inputs: Inputs) -> LazyTensor:
         deltas = inputs.deltas
         if self.select_topk < 1:
-            spread = _squared_deviations(deltas)
-            (cut,) = find_cuts([spread], [int(self.select_topk * count_nonzero(spread))])
+            spread = _squared_deviations(inputs.models)
+            cut = find_cut_of_nonzero(spread, self.select_topk)
             deltas = [cut.choose(spread, delta) for delta in deltas]
         energies = dots([(delta, delta) for delta in deltas]) / deltas[0].size
         equal = np.ones(len(deltas))
@@ -94,10 +93,11 @@ class Sce(Method):
 
 
 def _squared_deviations(xs: Tensors) -> LazyTensor:
-    # Measured from the first, so that equal values give exactly zero.
-    offsets = [x - xs[0] for x in xs]
-    centre = mean(offsets)
-    return total([(deviation := offset - centre) * deviation for offset in offsets])
+    """Times the square of their number. Measured from the first, equal values give exactly zero."""
+    offsets = [x - xs[0] for x in xs[1:]] or [constant(0, xs[0])]
+    whole = total(offsets)
+    deviations = [whole, *(weighted_sum([x, whole], [len(xs), -1]) for x in offsets)]
+    return total([x * x for x in deviations])
 
 
 class Ram(Method):

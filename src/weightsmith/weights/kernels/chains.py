@@ -97,7 +97,9 @@ def _recognised(sinks: Sequence[_Node]) -> tuple[Kind, list[_Term], float]:
     if op is Op.SUM_ABSOLUTE:
         kept, whole = xs[: len(xs) // 2], xs[len(xs) // 2 :]
         _require(len(kept) == len(whole))
-        _require(all(x.op is Op.DRAW and x.operands[0] is y for x, y in zip(kept, whole, strict=True)))
+        _require(
+            all(x.op is Op.DRAW and x.operands[0] is y for x, y in zip(kept, whole, strict=True))
+        )
         return Kind.DRAWN_SUMS, [*map(_term, kept)], 1
     _require(op is Op.DOT)
     members = [x for x, sink in zip(xs, sinks, strict=True) if sink.operands[1] is x]

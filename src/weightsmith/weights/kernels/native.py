@@ -5,18 +5,19 @@ from __future__ import annotations
 import ctypes
 import os
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from ctypes import c_int64, c_void_p
+from functools import cache
 from importlib.util import find_spec
-from typing import cast
 
 from weightsmith.profiling.merges import charge_transfers
 from weightsmith.weights.dtypes import Array
 from weightsmith.weights.kernels.chains import chain_of
-from weightsmith.weights.kernels.program import Instruction, Kernel, Memory, Op, Program
+from weightsmith.weights.kernels.program import Kernel, Memory, Op, Program
 
 INSTRUCTION_SETS = ("portable", "avx2", "avx512")
 _TRANSFER_FAILED = -2
+_WORTH_A_CHAIN = 1 << 14  # elements; for fewer, recognising it takes longer than it saves
 
 
 def native_backends() -> list[NativeBackend]:
@@ -56,12 +57,13 @@ class NativeBackend:
 
     def compile(self, program: Program) -> Callable[[Memory], Kernel]:
         code, operands, numbers = array("i"), array("i"), array("d")
-        steps, chain = program.instructions, array("d", chain_of(program) or ())
+        steps = program.instructions
+        chain = cache(lambda: array("d", chain_of(program) or ()))
         for step in steps:
             code.extend((step.op, step.target, len(step.operands), len(operands), len(numbers)))
             operands.extend(step.operands)
             numbers.extend(step.numbers)
-        tables = chain, code, operands, numbers, array("f", numbers)
+        tables = code, operands, numbers, array("f", numbers)
         sizes = (
             len(steps),
             program.registers,
@@ -79,13 +81,15 @@ class NativeBackend:
                 place = buffers[index], index, file.handle.descriptor, file.offset, file.itemsize
                 transfers.extend((*place, index in stores, 0))  # `transfer` in c/program.h
             own = buffers, array("q", bytes(8 * len(buffers))), transfers
-            pointers = [self._run, *(table.buffer_info()[0] for table in (*tables, *own))]
+            fused = chain() if memory.chunk >= _WORTH_A_CHAIN else array("d")
+            pointers = [self._run, fused.buffer_info()[0] if fused else 0]
+            pointers += [*(table.buffer_info()[0] for table in (*tables, *own))]
             seconds = array("d", (0, 0))
             pointers += _address(memory.totals), seconds.buffer_info()[0], _address(memory.scratch)
             fields = array("Q", (*pointers, *sizes, len(memory.files), memory.chunk))  # `program`
 
             # The default argument keeps alive all that the pointers point to.
-            def run(start: int, count: int, _: object = (tables, own)) -> int:
+            def run(start: int, count: int, _: object = (tables, own, fused)) -> int:
                 outcome: int = self._run_block(fields.buffer_info()[0], start, count)
                 charge_transfers(*seconds)
                 seconds[0] = seconds[1] = 0

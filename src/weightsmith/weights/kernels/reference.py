@@ -146,7 +146,9 @@ class NumpyBackend:
         low, high, first_key, second_key, stride = map(int, numbers)
         own, where = self._counted(range(len(x))), library(x).where
         # A run of neighbours takes the draw of its first element.
-        drawn = like(self._hash(positions, second_key, first_key), own)[own - own % row % RIVALS_RUN]
+        drawn = like(self._hash(positions, second_key, first_key), own)[
+            own - own % row % RIVALS_RUN
+        ]
         steps = 1 + (drawn * (row // stride - 1) >> 31)
         rival = own - own % row + (own + steps * stride) % row
         size = abs(x)

@@ -51,33 +51,50 @@ KERNEL double exponential(double x) {
     return series * scale;
 }
 
-KERNEL float largest(const float *x, int64_t n) {
-    floats tops = all(x[0]);
+/* The same for |x| <= NEAR, in half the time. */
+#define NEAR 0.2
+KERNEL double exponential_near_zero(double x) {
+    double square = x * x, fourth = square * square;
+    double low = (1 / 2.0 + x * (1 / 6.0)) + square * (1 / 24.0 + x * (1 / 120.0));
+    double high = (1 / 720.0 + x * (1 / 5040.0)) + square * (1 / 40320.0 + x * (1 / 362880.0));
+    return 1 + (x + square * (low + fourth * high));
+}
+
+/* Widens the range from `ends[0]` to `ends[1]` to hold the values. */
+KERNEL void spread(const float *x, int64_t n, double *ends) {
+    floats lows = all(x[0]), highs = lows;
     int64_t i = 0;
     for (; i + LANES <= n; i += LANES) {
         floats next = *(const loose_floats *)(x + i);
-        tops = pick(greater(next, tops), next, tops);
+        lows = pick(greater(lows, next), next, lows), highs = pick(greater(next, highs), next, highs);
     }
-    float top = x[0];
-    for (int lane = 0; lane < LANES; lane++) top = LARGER(top, tops[lane]);
-    for (; i < n; i++) top = LARGER(top, x[i]);
-    return top;
+    for (int64_t k = i - LANES; k < n; k++) {
+        float low = k < i ? lows[i - k - 1] : x[k], high = k < i ? highs[i - k - 1] : x[k];
+        ends[0] = low < ends[0] ? low : ends[0], ends[1] = LARGER(ends[1], high);
+    }
 }
 
-/* Between a model and its fine-tune this is a tiny difference of large terms, hence the doubles. */
+/* Between a model and its fine-tune this is a tiny difference of large terms, hence the doubles.
+   A softmax allows any shift: to the middle of a narrow range, as weights have, or else to the top. */
 KERNEL double divergence(const float *x, const float *y, int64_t n) {
-    double x_top = largest(x, n), y_top = largest(y, n), x_mass = 0, y_mass = 0, gap = 0;
+    double xs[2] = {x[0], x[0]}, ys[2] = {y[0], y[0]}, x_mass = 0, y_mass = 0, gap = 0;
+    spread(x, n, xs), spread(y, n, ys);
+    const int is_narrow = xs[1] - xs[0] <= 2 * NEAR && ys[1] - ys[0] <= 2 * NEAR;
+    const double x_shift = is_narrow ? (xs[0] + xs[1]) / 2 : xs[1];
+    const double y_shift = is_narrow ? (ys[0] + ys[1]) / 2 : ys[1];
     enum { BATCH = 512 };
     for (int64_t first = 0; first < n; first += BATCH, x += BATCH, y += BATCH) {
         int64_t count = n - first < BATCH ? n - first : BATCH;
-        double p[BATCH], q[BATCH];
-        for (int64_t i = 0; i < count; i++) {
-            p[i] = exponential(x[i] - x_top);
-            q[i] = exponential(y[i] - y_top);
-        }
+        double p[BATCH], q[BATCH], pulls[BATCH];
+#define WEIGH(exp)                                                                                 \
+    for (int64_t i = 0; i < count; i++) {                                                          \
+        double u = x[i] - x_shift, v = y[i] - y_shift;                                             \
+        p[i] = exp(u), q[i] = exp(v), pulls[i] = p[i] * (u - v);                                   \
+    }
+        if (is_narrow) WEIGH(exponential_near_zero) else WEIGH(exponential)
         SUM(x_mass, i, count, p[i]);
         SUM(y_mass, i, count, q[i]);
-        SUM(gap, i, count, p[i] * ((x[i] - x_top) - (y[i] - y_top)));
+        SUM(gap, i, count, pulls[i]);
     }
     return gap / x_mass - log(x_mass / y_mass);
 }

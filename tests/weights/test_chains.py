@@ -1,0 +1,91 @@
+"""The C back end's fused loops, against its interpreter."""
+
+import numpy as np
+import pytest
+
+import weightsmith as ws
+from weightsmith.weights.arrays import ArrayTensor
+from weightsmith.weights.checkpoint import Checkpoint
+from weightsmith.weights.dtypes import DType, encode
+from weightsmith.weights.engine import configured
+from weightsmith.weights.kernels import native
+from weightsmith.weights.kernels.chains import Kind, chain_of
+from weightsmith.weights.statistics import absolute_sums, gram
+from weightsmith.weights.steps import keep_randomly
+
+SIZE = 40_000  # whole tiles, a short one that is fused, and with one element fewer, one that is not
+THIN = {"weight": [0.7, 0.5, -0.3], "density": [0.3, 0.55, 0.8]}
+CASES = [
+    ("linear", {"weight": [0.7, 0, 0.3]}, {Kind.PLAIN_SUM}),
+    ("task_arithmetic", {"weight": 0.4, "lambda_": 0.9}, {Kind.DELTA_SUM}),
+    ("ties", THIN, {Kind.TALLIES, Kind.MEAN_VOTE}),
+    ("breadcrumbs", THIN, {Kind.TALLIES, Kind.DELTA_SUM}),
+    ("dare_linear", THIN, {Kind.DRAWN_SUMS, Kind.DELTA_SUM}),
+    ("dare_ties", THIN, {Kind.DRAWN_SUMS, Kind.SUM_VOTE}),
+    ("model_stock", {}, {Kind.GRAM, Kind.DELTA_SUM}),
+    ("karcher", {}, {Kind.GRAM, Kind.PLAIN_SUM}),
+]
+
+pytestmark = pytest.mark.parametrize(
+    "dtype", [DType.bfloat16, DType.float16, DType.float32], ids=str
+)
+
+
+@pytest.fixture(autouse=True, params=native.native_backends(), ids=lambda backend: backend.name)
+def _backend(request):
+    with configured(backend=request.param):
+        yield
+
+
+def tensors(dtype, size=SIZE, planted=None):
+    values = np.random.default_rng(0).standard_normal((4, size), np.float32) * 0.02
+    values[1:] = values[0] + 0.1 * values[1:]
+    values[:, :40] = [[-0.0], [0.0], [-0.0], [1e-7]]
+    if planted is not None:
+        values[2, 20_001] = planted
+    return [ArrayTensor(encode(x, dtype), dtype) for x in values]
+
+
+def merged(method, settings, xs):
+    base, *experts = (Checkpoint({"w": x}) for x in xs)
+    is_plain = method in ("linear", "karcher")
+    return ws.merge(method, experts, base=None if is_plain else base, **settings)["w"].numpy()
+
+
+@pytest.mark.parametrize(("method", "settings", "kinds"), CASES)
+def test_methods_are_fused_to_the_same_bits(method, settings, kinds, dtype, monkeypatch):
+    found = []
+    for size in SIZE, SIZE - 1:
+        monkeypatch.setattr(native, "chain_of", lambda x: found.append(chain_of(x)) or found[-1])
+        fused = merged(method, settings, tensors(dtype, size))
+        monkeypatch.setattr(native, "chain_of", lambda _: None)
+        assert fused.tobytes() == merged(method, settings, tensors(dtype, size)).tobytes()
+    assert {chain[0] for chain in found if chain} == kinds
+
+
+def test_sums_are_fused_to_the_same_bits(dtype, monkeypatch):
+    base, *experts = tensors(dtype)
+    deltas = [x - base for x in experts]
+    kept = [keep_randomly(x, 0.4, "key") for x in deltas]
+
+    def sums():
+        found = gram([base, *experts]), gram(deltas[:2]), absolute_sums([*kept, *deltas])
+        return [x.tobytes() for x in found]
+
+    fused = sums()
+    monkeypatch.setattr(native, "chain_of", lambda _: None)
+    assert fused == sums()
+
+
+@pytest.mark.parametrize("planted", [np.nan, -np.inf])
+def test_no_chain_hides_a_value_that_is_not_finite(planted, dtype):
+    unscaled = "dare_ties", {"density": 1e-9, "rescale": False}, None
+    for method, settings, _ in *CASES, unscaled, ("ties", {"density": 1}, None):
+        with pytest.raises(ws.NonFiniteError, match="holds a"):
+            merged(method, settings, tensors(dtype, planted=planted))
+
+
+def test_no_chain_hides_an_overflow(dtype):
+    large = 40_000 if dtype is DType.float16 else 2e38
+    with pytest.raises(ws.NonFiniteError, match=r"too large|overflows"):
+        merged("task_arithmetic", {"weight": 2}, tensors(dtype, planted=large))
