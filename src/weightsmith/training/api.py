@@ -321,6 +321,7 @@ def _facts(
     live = [c.entry for c in (config.optimizer, *config.optimizers.values()) if c and c.is_live]
     return {
         "the training data's size": loader.samples,
+        # These keys are stored. A reworded one would not be compared with an older checkpoint's.
         "the data's checksum": task.data.checksum() if task.data else None,
         "the live model's layers": _layers(family.module) if config.model.is_live else None,
         "the labels": described(family.head.labels) if family.head else None,

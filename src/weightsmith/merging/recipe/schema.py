@@ -140,11 +140,14 @@ class Stamp(Part):
     format: int = FORMAT
     version: str = ""
 
-    @model_validator(mode="after")
-    def _is_readable(self) -> Self:
-        if self.format > FORMAT:
-            raise ValueError(f"This recipe is in format {self.format}. Upgrade weightsmith for it.")
-        return self
+    @model_validator(mode="before")
+    @classmethod
+    def _is_readable(cls, given: Any) -> Any:
+        """First, as a newer stamp may have keys that this one lacks."""
+        number = given.get("format") if isinstance(given, dict) else None
+        if isinstance(number, int) and number > FORMAT:
+            raise ValueError(f"This recipe is in format {number}. Upgrade weightsmith for it.")
+        return given
 
 
 class Recipe(Module):
