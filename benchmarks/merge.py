@@ -1,6 +1,6 @@
 """Time whole merges beside mergekit and the read-and-write floor, and print Markdown tables.
 
-    python benchmarks/merge.py WORK [--methods ties slerp] [--size 1b] [--no-peer]
+    python benchmarks/merge.py WORK [--methods ties slerp] [--size 1b] [--peer-on ties]
 
 WORK gets the models (9 GB at 1b), the outputs, and an environment of its own for mergekit.
 Each figure is the best of several runs of a whole process, with the inputs in the page cache.
@@ -71,7 +71,7 @@ def run_once(command: list[object], log: Path) -> Run:
     return Run(seconds, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6)
 
 
-def best(command: list[object], out: Path, repeats: int, patience: float = 40) -> Run:
+def best(command: list[object], out: Path, repeats: int, patience: float = 10) -> Run:
     """The least time and the most memory. It stops repeating after `patience` seconds."""
     runs: list[Run] = []
     while len(runs) < repeats and sum(run.seconds for run in runs) < patience:
@@ -121,19 +121,15 @@ def measure(method: str, models: Path, work: Path, peer: Path | None, repeats: i
     least = best(floor, out, repeats)  # first, as it also fills the cache
     fast = best([*ours, "--no-fsync"], out, repeats)
     theirs = best([peer, recipe, out], out, repeats) if peer else None
-    synced_floor = best([*floor, "--fsync"], out, (repeats + 1) // 2)
-    synced = best(ours, out, (repeats + 1) // 2)
     shutil.rmtree(out)
     cells = [
         method if models.name != "tiny" else f"{method}, tiny",
         f"{fast.seconds:.2f} s",
-        f"{theirs.seconds:.1f} s" if theirs else "",
-        f"{theirs.seconds / fast.seconds:.1f}" if theirs else "",
         f"{least.seconds:.2f} s",
         f"{fast.seconds / least.seconds:.1f}",
-        f"{synced.seconds:.2f} s",
-        f"{synced_floor.seconds:.2f} s",
-        f"{max(fast.megabytes, synced.megabytes):.0f} MB",
+        f"{fast.megabytes:.0f} MB",
+        f"{theirs.seconds:.1f} s" if theirs else "",
+        f"{theirs.seconds / fast.seconds:.1f}" if theirs else "",
         f"{theirs.megabytes:,.0f} MB" if theirs else "",
     ]
     return f"| {' | '.join(cells)} |"
@@ -145,20 +141,20 @@ def main() -> None:
     parser.add_argument("--methods", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--size", default="1b", choices=["tiny", "110m", "1b", "3b"])
     parser.add_argument("--repeats", type=int, default=5)
-    parser.add_argument("--no-peer", action="store_true", help="leave mergekit out")
+    parser.add_argument("--peer-on", nargs="*", default=list(CASES), help="mergekit's methods")
     options = parser.parse_args()
     work = options.work.resolve()
     work.mkdir(parents=True, exist_ok=True)
-    peer = None if options.no_peer else mergekit(work)
     print(f"{platform.machine()}, {os.cpu_count()} cores, size {options.size}\n")
     print(
-        "| Method | weightsmith | mergekit | Times faster | Floor | Times the floor | Synced "
-        "| Synced floor | Memory | mergekit's memory |\n|---" + "|--:" * 9 + "|"
+        "| Method | weightsmith | Floor | Times the floor | Memory | mergekit | Times faster "
+        "| mergekit's memory |\n|---" + "|--:" * 7 + "|"
     )
     for method, size in [
         ("linear", "tiny"),
         *((method, options.size) for method in options.methods),
     ]:
+        peer = mergekit(work) if method in options.peer_on else None
         print(measure(method, family(work, size), work, peer, options.repeats), flush=True)
 
 

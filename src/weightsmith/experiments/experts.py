@@ -8,7 +8,7 @@ import math
 import os
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,6 +16,7 @@ from typing import Any
 
 from weightsmith.config.components import checked
 from weightsmith.errors import InputError, WeightsmithError, listing
+from weightsmith.evaluation.task_setups import blaming
 from weightsmith.experiments.keys import Keys
 from weightsmith.experiments.reading import Experiment
 from weightsmith.experiments.store import Store
@@ -147,12 +148,13 @@ class Trainee:
 class Trainees(list[Trainee]):
     """In the order of their training: any base, then the experts."""
 
-    def __init__(self, experiment: Experiment, store: Store, keys: Keys) -> None:
-        config, tasks, self._models = (
-            experiment.config,
-            experiment.bench.tasks,
-            experiment.bench.models,
-        )
+    def __init__(
+        self, experiment: Experiment, store: Store, keys: Keys, quiet: bool = True
+    ) -> None:
+        config, tasks = experiment.config, experiment.bench.tasks
+        self._bench, self._models = experiment.bench, experiment.bench.models
+        self._store, self._keys, self._quiet = store, keys, quiet
+        self._taken: set[str] = set()  # the trained models that the pool has
         for name, setup in tasks.unscored.items():
             training = config.training(config.pretrain.train)
             self.append(Trainee(name, store.folder / BASE, setup.task, training, store, keys))
@@ -171,3 +173,43 @@ class Trainees(list[Trainee]):
             elif trainee.name == BASE:
                 base = found
         return pending
+
+    def train_all(self, elsewhere: Callable[[list[str]], list[Any]]) -> None:
+        """`elsewhere` is offered those that are due, and gives nothing unless it trains them."""
+        for kind in "pretrain", "train":
+            group = [x for x in self if (x.name == BASE) == (kind == "pretrain")]
+            base = self._models.base
+            due = [x.name for x in group if not x.found(base)]
+            is_done = bool(elsewhere(due))
+            for trainee in group:
+                what = f"{trainee.name} ({self.index(trainee) + 1} of {len(self)})"
+                if trainee.name not in due:
+                    self._store.say(f"Already trained: {what}.")
+                elif not is_done:
+                    self._store.say(f"Training {what}.")
+                elif not trainee.found(base):
+                    raise WeightsmithError(
+                        f"The cluster has trained {trainee.name}, but {trainee.folder} does not "
+                        "hold that model here. Check that all machines share this folder."
+                    )
+                self.train(trainee.name)
+                self._store.note(kind, trainee.name, self._keys.training(trainee.name, base))
+
+    def train(self, name: str) -> None:
+        """Unless that is done. Either way, the pool then has the model."""
+        trainee = next(x for x in self if x.name == name)
+        if name not in self._taken and not self._take(trainee, trainee.found(self._models.base)):
+            self._bench.release()
+            with blaming(name):
+                self._take(trainee, trainee.train(self._models, self._quiet))
+
+    def take_trained(self) -> None:
+        """Use the models that other processes have trained so far."""
+        for trainee in (x for x in self if x.name not in self._taken):
+            self._take(trainee, trainee.found(self._models.base))
+
+    def _take(self, trainee: Trainee, model: Checkpoint | None) -> bool:
+        if model is not None:
+            self._taken.add(trainee.name)
+            self._models._set(trainee.name, model)
+        return model is not None

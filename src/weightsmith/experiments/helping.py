@@ -5,8 +5,9 @@ from __future__ import annotations
 
 import pickle
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +21,6 @@ from weightsmith.experiments.reading import Experiment, experiment_of
 from weightsmith.experiments.running import Runner
 from weightsmith.experiments.store import Store
 from weightsmith.weights.engine import current_settings
-
-Stage = Callable[[Runner, Any], Any]
 
 
 class Helper:
@@ -56,20 +55,30 @@ class Helper:
             )
         return runner
 
-    def __call__(self, task: tuple[Stage, Any], cores: int) -> tuple[Any, set[str]]:
+    def __call__(self, task: tuple[str, Any], cores: int) -> tuple[Any, set[str]]:
         stage, item = task
         torch.set_num_threads(cores)
         self._store.look_again()
         with self.settings.applied(cores):
-            self._runner.take_trained()
-            return stage(self._runner, item), self._store.fresh
+            self._runner.trainees.take_trained()
+            return attrgetter(stage)(self._runner)(item), self._store.fresh
 
 
 def spread(
-    cluster: Cluster, helper: Helper, store: Store, stage: Stage, items: Sequence[Any], device: str
-) -> Iterator[tuple[Any, Any]]:
-    on_gpu = cluster.needs_gpu(device, helper.settings.device)
-    for (_, item), (result, fresh) in cluster.each(helper, [(stage, x) for x in items], on_gpu):
+    cluster: Cluster,
+    helper: Helper,
+    store: Store,
+    stage: str,
+    items: Sequence[Any],
+    device: str,
+    done: str,
+) -> list[Any]:
+    on_gpu, results = cluster.needs_gpu(device, helper.settings.device), {}
+    tasks = [(stage, item) for item in items]
+    for task, (result, fresh) in cluster.each(helper, tasks, on_gpu):
         store.fresh |= fresh
-        yield item, result
+        results[id(task)] = result
+        if done and not result:  # which would be why it failed
+            store.say(f"{done} {task[1]} on the cluster ({len(results)} of {len(tasks)}).")
     store.look_again()
+    return [results[id(task)] for task in tasks]

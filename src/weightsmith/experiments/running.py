@@ -4,17 +4,14 @@ from __future__ import annotations
 
 import json
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from typing import Any
 
-from weightsmith.calibration.entries import listed, method_of
 from weightsmith.calibration.lab import Lab
 from weightsmith.data.splits import Phase
 from weightsmith.errors import InputError, WeightsmithError, WeightsmithNote, counted, listing, warn
-from weightsmith.evaluation.bench import Heads, Observed
-from weightsmith.evaluation.task_setups import blaming
 from weightsmith.experiments.checks import check
 from weightsmith.experiments.data_use import row_facts, with_account
 from weightsmith.experiments.experts import Trainees
@@ -23,16 +20,13 @@ from weightsmith.experiments.keys import Keys
 from weightsmith.experiments.merges import Planner
 from weightsmith.experiments.preview import preview
 from weightsmith.experiments.reading import Experiment
+from weightsmith.experiments.scoring import Scoreboard
 from weightsmith.experiments.shipping import files_for_use, usable
-from weightsmith.experiments.store import Store, packed, unpacked
+from weightsmith.experiments.store import Store
 from weightsmith.merging.inspection import similarity
 from weightsmith.merging.methods import METHODS, with_data
-from weightsmith.models.ensemble import Ensemble
-from weightsmith.models.heads import FittedHead
 from weightsmith.reports.files import write_results
 from weightsmith.reports.results import BASE, EXPERTS, ModelFacts, Results, Similarity, StageTime
-from weightsmith.tasks.outside import LmEval
-from weightsmith.tasks.task import Task
 from weightsmith.tuning.fusing import Fuser, Fusion
 from weightsmith.tuning.judging import TrialJob
 from weightsmith.weights.checkpoint import Checkpoint
@@ -40,55 +34,54 @@ from weightsmith.weights.formats.side_files import SideFiles, content
 from weightsmith.weights.output.layout import RECIPE
 from weightsmith.weights.shelf import Reuse, reusing
 
-# Has other processes call a `Runner`'s method with each item, on a kind of device.
-Spread = Callable[[Callable[..., Any], Sequence[Any], str], Iterator[tuple[Any, Any]]]
+# Has a cluster call a `Runner`'s method, named by its path, with each item, so that a stage is
+# found done. It takes the device, and what to say of each item, and gives the results in order.
+Elsewhere = Callable[[str, Sequence[Any], str, str], list[Any]]
 
 
 class Runner:
     def __init__(self, experiment: Experiment, store: Store, quiet: bool) -> None:
-        self._experiment, self._store, self._quiet = experiment, store, quiet
+        self._experiment, self._store = experiment, store
         self._bench, self._models = experiment.bench, experiment.bench.models
         self._keys = Keys(experiment, store)
-        self._trainees = Trainees(experiment, store, self._keys)
+        self.trainees = Trainees(experiment, store, self._keys, quiet)
+        self.scores = Scoreboard(self._bench, store, self._keys)
         self._planner = Planner(experiment)
-        self._observed: dict[str, Observed] = {}
-        self._rows: dict[str, dict[str, Any]] = {}  # what is known of each besides its scores
         self._failures: dict[str, str] = {}
-        self._ensembles: list[str] = []
-        self._taken: set[str] = set()  # the trained models that the pool has
-        self._spread: Spread | None = None
+        self._cluster: Elsewhere | None = None
         self._searching: tuple[str, Fuser, Reuse] | None = None  # that a worker last helped
 
     def preview(self) -> list[str]:
-        return preview(self._check(), self._trainees)
+        return preview(self._check(), self.trainees)
 
     def _check(self) -> dict[str, Fuser]:
         experiment, store = self._experiment, self._store
         counts = counted(len(self._bench.tasks), "task"), counted(len(experiment.merges), "merge")
         store.say(f"Checking {' and '.join(counts)}.")
         keeper = StoreKeeper(store, self._keys, {})
-        return check(experiment, store, self._trainees, self._planner, keeper)
+        return check(experiment, store, self.trainees, self._planner, keeper)
 
     def fingerprint(self) -> str:
         return self._keys.of_all()
 
-    def run(self, started: float, spread: Spread | None = None) -> Results:
-        experiment, store = self._experiment, self._store
-        fusers, self._spread = self._check(), spread
+    def run(self, started: float, cluster: Elsewhere | None = None) -> Results:
+        experiment, store, scores = self._experiment, self._store, self.scores
+        fusers, self._cluster = self._check(), cluster
         store.stages.append(StageTime(kind="check", name="", seconds=time.perf_counter() - started))
         with store.opened():
-            self._train_all()
-            self._elsewhere(Runner._make_head, list(self._bench.tasks))
-            given = [BASE, *filter(self._models.__contains__, self._heads)]
-            self._elsewhere(Runner._score_given, given, "Scored {}")
+            self.trainees.train_all(partial(self._elsewhere, "trainees.train", done="Trained"))
+            self._elsewhere("scores.make_head", list(self._bench.tasks))
+            given = [BASE, *filter(self._models.__contains__, scores.heads)]
+            self._elsewhere("scores.score_given", given, "Scored")
             for name in given:
-                self._score_given(name)
+                scores.score_given(name)
             inputs = self._inputs
             # A search is led from here, and gives out its trials.
             whole = [name for name, fuser in fusers.items() if not fuser.judge]
-            failed = self._elsewhere(Runner._try_row, whole, "Merged and scored {}")
+            causes = self._elsewhere("try_row", whole, "Merged and scored")
+            failed = dict(zip(whole, causes, strict=False))
             for name in experiment.merges:
-                if cause := failed.get(name) or self._try_row(name):
+                if cause := failed.get(name) or self.try_row(name):
                     self._fail(name, cause)
             write_results(results := self._results(inputs), store.folder)
         current = {store.place("merges", name) for name in experiment.merges}
@@ -99,61 +92,11 @@ class Runner:
             )
         return results
 
-    def take_trained(self) -> None:
-        """Use the models that other processes have trained so far."""
-        for trainee in self._trainees:
-            if trainee.name not in self._taken and (model := trainee.found(self._models.base)):
-                self._taken.add(trainee.name)
-                self._models._set(trainee.name, model)
-
-    def _elsewhere(
-        self, stage: Callable[[Runner, Any], Any], items: Sequence[str], done: str = ""
-    ) -> dict[str, Any]:
-        """Have any cluster do a stage for each item, so that it is found done."""
-        results, config = {}, self._experiment.config
-        device = config.training({}).device if stage is Runner._train else config.evaluate.device
-        for item, results[item] in self._spread(stage, items, device) if self._spread else ():
-            if done and not results[item]:
-                self._store.say(
-                    f"{done.format(item)} on the cluster ({len(results)} of {len(items)})."
-                )
-        return results
-
-    def _train_all(self) -> None:
-        store, trainees = self._store, self._trainees
-        for kind in "pretrain", "train":
-            group = [x for x in trainees if (x.name == BASE) == (kind == "pretrain")]
-            base = self._models.base
-            pending = [x.name for x in group if not x.found(base)]
-            done = self._elsewhere(Runner._train, pending, "Trained {}")
-            for trainee in group:
-                what = f"{trainee.name} ({trainees.index(trainee) + 1} of {len(trainees)})"
-                if trainee.name not in done:
-                    store.say(
-                        f"{'Training' if trainee.name in pending else 'Already trained:'} {what}."
-                    )
-                elif not trainee.found(base):
-                    raise WeightsmithError(
-                        f"The cluster has trained {trainee.name}, but {trainee.folder} does not "
-                        "hold that model here. Check that all machines share this folder."
-                    )
-                self._train(trainee.name)
-                store.note(kind, trainee.name, self._keys.training(trainee.name, base))
-
-    def _train(self, name: str) -> None:
-        trainee = next(x for x in self._trainees if x.name == name)
-        if name in self._taken:
-            return
-        if not (model := trainee.found(self._models.base)):
-            self._bench.release()
-            with blaming(name):
-                model = trainee.train(self._models, self._quiet)
-        self._taken.add(name)
-        self._models._set(name, model)
-
-    @cached_property
-    def _heads(self) -> Heads:
-        return self._bench.heads(self._bench.tasks, self._made_head)
+    def _elsewhere(self, stage: str, items: Sequence[Any], done: str = "") -> list[Any]:
+        """With no cluster, nothing is done."""
+        config = self._experiment.config
+        device = config.training({}).device if stage == "trainees.train" else config.evaluate.device
+        return self._cluster(stage, items, device, done) if self._cluster else []
 
     @cached_property
     def _inputs(self) -> dict[str, Checkpoint]:
@@ -161,64 +104,7 @@ class Runner:
 
     @cached_property
     def _files(self) -> SideFiles:
-        return files_for_use(self._experiment, self._heads)
-
-    def _make_head(self, name: str) -> None:
-        self._bench.heads([name], self._made_head)
-
-    def _made_head(self, name: str) -> FittedHead:
-        def make() -> bytes:
-            self._store.say(f"Making the head for {name}.")
-            return self._bench.task_heads.made(name).to_bytes()
-
-        data = self._store.data("head", name, self._keys.head(name), make)
-        return FittedHead.from_bytes(data, f"The head for {name}")
-
-    def _score_given(self, name: str) -> None:
-        if name == BASE:
-            self._score(BASE, self._models.base, self._heads)
-        else:
-            self._score(EXPERTS, self._models[name], {name: self._heads[name]})
-
-    def _score(self, row: str, checkpoint: Checkpoint, heads: Heads) -> None:
-        self._observe(row, checkpoint, heads, partial(self._bench.scorer.use, checkpoint))
-        if row != EXPERTS:
-            self._rows.setdefault(row, {})["hash"] = self._store.digest(checkpoint)
-
-    def _score_ensemble(self, row: str, fuser: Fuser, heads: Heads) -> None:
-        method, scorer = method_of(fuser.plan), self._bench.scorer
-        assert isinstance(method, with_data.Ensemble)
-        members = [self._models[name] for name in listed(fuser.entry, fuser.lab.models)]
-        joined = partial(Ensemble, weights=method.weight, combine=method.combine)
-        own = method, [*map(self._store.digest, members)]
-        self._observe(row, members[0], heads, partial(scorer.use_together, members, joined), own)
-        self._rows[row] = {"method": fuser.entry["merge_method"]}
-        self._ensembles.append(row)
-
-    def _observe(
-        self, row: str, weights: Checkpoint, heads: Heads, use: Callable[[], None], *others: Any
-    ) -> None:
-        """`others` is all else that the row's scores depend on."""
-        store, bench = self._store, self._bench
-
-        @cache
-        def begin() -> None:
-            what = f"the expert for {next(iter(heads))}" if row == EXPERTS else row
-            store.say(f"Scoring {what}.")
-            use()
-
-        def observe(name: str) -> bytes:
-            begin()
-            return packed(bench.observe(name, weights, heads[name]))
-
-        observed, first = dict(self._observed.get(row, {})), len(store.stages)
-        for name, head in heads.items():
-            # What a user's own `evaluate` reads is not known, so it runs each time.
-            afresh = type(bench.tasks[name].task).evaluate not in (Task.evaluate, LmEval.evaluate)
-            key = self._keys.score(name, weights, head, *others)
-            observed[name] = unpacked(store.data("score", row, key, partial(observe, name), afresh))
-        store.join_stages(first)
-        self._observed[row] = observed
+        return files_for_use(self._experiment, self.scores.heads)
 
     def _mergeable(self, name: str) -> Checkpoint:
         """A recipe must name its inputs, in one layout. Others are written out under inputs/."""
@@ -230,7 +116,7 @@ class Runner:
         write = partial(self._models.save, name, path, overwrite=True)
         return self._store.written_model("copy", name, self._keys.copy(checkpoint), path, write)[0]
 
-    def _try_row(self, name: str) -> str | None:
+    def try_row(self, name: str) -> str | None:
         """Return why it failed, if it did."""
         try:
             self._make_row(name)
@@ -239,30 +125,28 @@ class Runner:
         return None
 
     def _fuser(self, name: str) -> tuple[Fuser, StoreKeeper]:
-        bench, keeper = self._bench, StoreKeeper(self._store, self._keys, self._heads)
-        lab = Lab(bench.scorer, self._heads, self._inputs, bench.seed)
+        bench, keeper = self._bench, StoreKeeper(self._store, self._keys, self.scores.heads)
+        lab = Lab(bench.scorer, self.scores.heads, self._inputs, bench.seed)
         return self._planner.fuser(name, lab, keeper), keeper
 
     def _make_row(self, name: str) -> None:
         fuser, keeper = self._fuser(name)
         if fuser.method is with_data.Ensemble:
-            self._score_ensemble(name, fuser, self._heads)
+            self.scores.score_ensemble(name, fuser)
             return
-        if fuser.judge and self._spread:
-            fuser.judge.elsewhere = partial(self._give_out, self._spread, name)
+        if fuser.judge and self._cluster:
+            fuser.judge.elsewhere = partial(self._give_out, name)
         with reusing() if fuser.judge else nullcontext():
             fusion, seconds = self._fuse(name, fuser, keeper)
             merged = self._merge(name, fusion, self._inputs, self._files)
-        self._rows[name] |= row_facts(fusion) | {"method": fuser.entry["merge_method"]}
-        self._rows[name]["seconds"] += seconds
-        self._score(name, merged, self._heads)
+        self.scores.facts[name] |= row_facts(fusion) | {"method": fuser.entry["merge_method"]}
+        self.scores.facts[name]["seconds"] += seconds
+        self.scores.score(name, merged, self.scores.heads)
 
-    def _give_out(self, spread: Spread, name: str, trials: Sequence[TrialJob]) -> None:
-        jobs = [(name, trial) for trial in trials]
-        for _ in spread(Runner._try_trial, jobs, self._experiment.config.evaluate.device):
-            pass
+    def _give_out(self, name: str, trials: Sequence[TrialJob]) -> None:
+        self._elsewhere("try_trial", [(name, trial) for trial in trials])
 
-    def _try_trial(self, job: tuple[str, TrialJob]) -> None:
+    def try_trial(self, job: tuple[str, TrialJob]) -> None:
         name, trial = job
         if self._searching is None or self._searching[0] != name:
             self._searching = name, self._fuser(name)[0], Reuse()
@@ -304,7 +188,7 @@ class Runner:
 
         key = store.key("merge", recipe, digests, files, METHODS[method])
         checkpoint, seconds = store.written_model("merge", name, key, path, write)
-        self._rows[name] = {
+        self.scores.facts[name] = {
             "seconds": seconds,
             "recipe": str((path / RECIPE).relative_to(store.folder)),
             "recipe_text": recipe.decode(),
@@ -329,15 +213,14 @@ class Runner:
         return None
 
     def _results(self, inputs: Mapping[str, Checkpoint]) -> Results:
-        results = self._bench.results(self._observed, self._ensembles)
+        results = self.scores.results()
         facts = {
             "name": self._experiment.name,
-            "rows": [row.model_copy(update=self._rows.get(row.name, {})) for row in results.rows],
             "failures": self._failures,
             "flags": [*results.flags, *self._planner.flags.values()],
             "models": {name: self._facts(self._models[name]) for name in inputs},
             "similarity": self._similarity(inputs),
-            "curves": {trainee.name: trainee.curves() for trainee in self._trainees},
+            "curves": {trainee.name: trainee.curves() for trainee in self.trainees},
             "stages": self._store.stages,
         }
         return results.model_copy(update=facts)

@@ -188,7 +188,9 @@ class TensorMaker:
             self._whole_model.members.append((method, inputs))
             reads = [*xs, *(x.tensor for x in inputs.statistics)]
             build = partial(_compute, method, inputs, dtype)
-            return Deferred(xs[0].shape, dtype, reads, build, partial(method.prepare, inputs))
+            prepares = type(method).prepare is not Method.prepare
+            prepare = partial(method.prepare, inputs) if prepares else None
+            return Deferred(xs[0].shape, dtype, reads, build, prepare)
 
         used = [(source.model, task.input_names[source]) for source in experts]
         tensor = self._once(task, [*xs, method], defer)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from weightsmith.errors import InputError, WeightsmithNote, counted, warn
 from weightsmith.profiling.merges import merge_span
-from weightsmith.weights.engine import Settings, current_settings
+from weightsmith.weights.engine import Settings, current_settings, running
 from weightsmith.weights.files import Extent, Handle
 from weightsmith.weights.output import system
 from weightsmith.weights.output.destination import as_output_error
@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     from weightsmith.cluster.spreading import Cluster
 
 Places = Mapping[str, Place]
+
+_SMALL = 1 << 13  # elements. Such a tensor's time is Python's, which threads only fight over.
 
 
 def write_here(folder: Path, places: Places, sync: bool, wrote: Callable[[int], None]) -> None:
@@ -42,8 +44,10 @@ def write_here(folder: Path, places: Places, sync: bool, wrote: Callable[[int], 
         write_tensor(place.tensor, Extent(handle, place.offset, place.tensor.dtype.itemsize), note)
         handle.close()  # a network disk may report a failed write only now
 
-    with _flushing(sync) as written_to:
-        each_named(write, places)
+    with _flushing(sync) as written_to, running():
+        small = {name: x for name, x in places.items() if x.tensor.size <= _SMALL}
+        each_named(write, small, in_turn=True)
+        each_named(write, {name: x for name, x in places.items() if name not in small})
 
 
 def write_on(

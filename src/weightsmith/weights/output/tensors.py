@@ -12,8 +12,10 @@ from weightsmith.weights.tensor import LazyTensor
 from weightsmith.weights.workers import Item, Result
 
 
-def each_named(function: Callable[[str, Item], Result], items: Mapping[str, Item]) -> list[Result]:
-    """Call the function for each tensor, side by side. An error names its tensor."""
+def each_named(
+    function: Callable[[str, Item], Result], items: Mapping[str, Item], in_turn: bool = False
+) -> list[Result]:
+    """Call the function for each tensor, side by side unless in turn. An error names its tensor."""
 
     def call(name: str) -> Result:
         try:
@@ -22,7 +24,8 @@ def each_named(function: Callable[[str, Item], Result], items: Mapping[str, Item
             raise type(error)(f"Cannot compute {name}: {error}") from error
 
     with merge_span(STREAMING), running() as engine:
-        return engine.each_tensor(call, list(items))
+        groups = [[name] for name in items] if in_turn else [list(items)]
+        return [result for group in groups for result in engine.each_tensor(call, group)]
 
 
 def compute_all(
