@@ -11,6 +11,17 @@ from contextlib import contextmanager
 class WeightsmithError(Exception):
     """A failure with a message meant for the user."""
 
+    def _render_traceback_(self) -> list[str]:
+        """IPython shows this in place of our frames, unless the user's own code has failed."""
+        cause = self.__cause__
+        while isinstance(cause, WeightsmithError):
+            cause = cause.__cause__
+        if cause is not None:
+            import traceback
+
+            return "".join(traceback.format_exception(self)).splitlines()
+        return [f"{type(self).__name__}: {self}"]
+
 
 class InputError(WeightsmithError, ValueError):
     """A file, argument or setting is at fault. `problems` holds each fault that was found."""

@@ -4,6 +4,7 @@ import json
 
 import datasets
 import numpy as np
+import pandas
 import pyarrow.parquet
 import pytest
 import torch
@@ -235,3 +236,15 @@ def test_two_splits_for_one_phase_are_refused(tmp_path):
             ws.build("datasets", {"type": kind, "path": tmp_path / kind})
     chosen = {"path": tmp_path / "huggingface", "splits": {"valid": "dev"}}
     assert len(ws.build("datasets", {"type": "huggingface", **chosen}).valid) == 2
+
+
+def test_one_table_gives_three_splits_and_its_id_is_no_feature(tmp_path):
+    rows = [{"Sample ID": n, "pressure": 1000 + n, "flow": n, "label": n % 2} for n in range(40)]
+    task = ws.Classification(pandas.DataFrame(rows), valid_fraction=0.25, test_fraction=0.1)
+    ids = [[row["Sample ID"] for row in getattr(task.data, phase)] for phase in ws.Phase]
+    assert [*map(len, ids)] == [26, 10, 4]
+    assert sorted(n for own in ids for n in own) == list(range(40))
+    with pytest.warns(ws.WeightsmithWarning, match="pressure holds numbers over 100"):
+        ws.train(model={"type": "mlp", "sizes": [2, 2]}, task=task, out=tmp_path, quiet=True)
+    with pytest.raises(ws.InputError, match="nothing to train on"):
+        ws.Classification(rows, valid_fraction=0.5, test_fraction=0.5)

@@ -352,3 +352,18 @@ def test_nans_are_neither_voted_away_nor_searched_for_ever(backend):
         with pytest.raises(ws.NonFiniteError, match=r"compute w: Raising to the power 0\.5"):
             result.state_dict()
         assert result.state_dict(allow_nonfinite=True)["w"][:10].tolist() == [1] * 10
+
+
+def test_a_plugin_may_give_an_array_but_only_of_the_right_shape():
+    @ws.register("methods")
+    class Median(ws.Method):
+        axis: int = 0
+
+        def merge(self, inputs):
+            return np.median([x.numpy() for x in inputs.models], axis=self.axis)
+
+    base, *experts = make_models([(4, 5)])
+    expected = np.sort([x["t0"] for x in experts], axis=0)[1]
+    np.testing.assert_array_equal(ws.merge("median", experts, base=base)["t0"].numpy(), expected)
+    with pytest.raises(ws.InputError, match=r"Median.merge gave .* of shape \[4, 5\]"):
+        ws.merge("median", experts, base=base, axis=1).state_dict()

@@ -280,6 +280,7 @@ def test_refused_files(read, make, reason):
         read(make(saved({"w": W})))
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "save"), reason="this torch cannot write such a file")
 def test_torchscript_is_refused(read):
     buffer = io.BytesIO()
     torch.jit.save(torch.jit.trace(torch.nn.Linear(6, 2), W), buffer)

@@ -28,7 +28,7 @@ def fields_of(block: type[BaseModel], skip: type[BaseModel] | None = None) -> It
             kind = readable(field.rebuild_annotation())
             text = f"{field.alias or name}" + ("" if kind == "Any" else f": {kind}")
             if not field.is_required():
-                default = described(field.get_default(call_default_factory=True))
+                default = described(field.get_default(call_default_factory=True, validated_data={}))
                 text += " = " + (json.dumps(default).replace('"', "") or '""')
             yield text
 

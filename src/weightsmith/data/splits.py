@@ -66,8 +66,10 @@ class Splits:
         if isinstance(data, Splits):
             return data
         if not isinstance(data, Mapping):
-            return cls(data)
-        named = {str(phase): x for name, x in data.items() if (phase := phase_named(str(name)))}
+            return cls(_rows(data))
+        named = {
+            str(phase): _rows(x) for name, x in data.items() if (phase := phase_named(str(name)))
+        }
         if not named or len(named) < len(data):
             raise InputError(f"The splits are train, valid and test, not {[*data]!r:.80}.")
         return cls(**named)
@@ -89,26 +91,38 @@ class Splits:
             add_to(digest, getattr(data, "tensors", data))
         return digest.hexdigest()
 
-    def with_holdout(self, fraction: float) -> Splits:
-        """Validate on a part of the training data. It is the same part whatever the run's seed."""
-        if self.valid is not None:
-            raise InputError("The data has a validation split already. Remove `valid_fraction`.")
+    def with_holdout(self, phase: Phase, fraction: float, whole: float = 1) -> Splits:
+        """Give a phase a part of the training data: the same one, whatever the run's seed.
+
+        `whole` is the share of all the data that the training data still is.
+        """
+        key, name = f"`{phase}_fraction`", "validation" if phase is Phase.VALID else phase
+        if getattr(self, phase) is not None:
+            raise InputError(f"The data has a {name} split already. Remove {key}.")
         if self.train is None or is_stream(self.train):
-            raise InputError(
-                "`valid_fraction` needs map-style training data. Give a validation split."
-            )
+            raise InputError(f"{key} needs map-style training data. Give a {name} split.")
+        if fraction >= whole:
+            raise InputError("`valid_fraction` and `test_fraction` leave nothing to train on.")
         order = np.random.RandomState(0).permutation(len(self.train))
-        held = max(1, round(fraction * len(order)))
-        valid, train = (Part(self.train, np.sort(part)) for part in np.split(order, [held]))
-        return replace(self, train=train, valid=valid)
+        count = max(1, round(fraction / whole * len(order)))
+        held, train = (Part(self.train, np.sort(part)) for part in np.split(order, [count]))
+        rest = replace(self, train=train)
+        return replace(rest, valid=held) if phase is Phase.VALID else replace(rest, test=held)
+
+
+def _rows(data: Any) -> Any:
+    """A pandas table is indexed by column, so it is taken as its rows."""
+    return data.to_dict("records") if hasattr(data, "iloc") and hasattr(data, "columns") else data
 
 
 class Part:
     """Some of a data set's samples."""
 
     def __init__(self, dataset: Any, indices: Sequence[int] | np.ndarray[Any, Any]) -> None:
-        self.dataset = dataset
-        self.indices = indices
+        if isinstance(dataset, Part):
+            dataset, indices = dataset.dataset, np.asarray(dataset.indices)[indices]
+        self.dataset: Any = dataset
+        self.indices: Sequence[int] | np.ndarray[Any, Any] = indices
         self.in_memory = is_in_memory(dataset)
         self.classes = getattr(dataset, "classes", None)
 

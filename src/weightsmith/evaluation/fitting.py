@@ -116,10 +116,15 @@ def _fitted(
     is_classes = train[1].dtype.kind == "i"
     if is_classes and len(set(train[1])) < 2:
         raise InputError("A probe needs training samples of two classes at least.")
+
+    def penalty(c: float) -> dict[str, float]:
+        """scikit-learn 1.10 has replaced `C` by its inverse."""
+        return {"alpha": 1 / c} if hasattr(LogisticRegression(), "alpha") else {"C": c}
+
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)
         fits = [
-            LogisticRegression(C=c, max_iter=1000, fit_intercept=has_bias).fit(*train)
+            LogisticRegression(**penalty(c), max_iter=1000, fit_intercept=has_bias).fit(*train)
             if is_classes
             else Ridge(alpha=1 / c, fit_intercept=has_bias).fit(train[0], _columns(train[1]))
             for c in _INVERSE_PENALTIES[: 2 if valid else 1]

@@ -164,8 +164,10 @@ class Scorer:
         family.head = self.wanted(name)
         task._attach(family, self.device)
         if task.data is not None and not task._has(split):
+            hint = f", set the task's `{split}_fraction`" * (split is not Phase.TRAIN)
             raise InputError(
-                f"The data has no {split} split. Add one, or name another as `evaluate.split`."
+                f"The data has no {split} split. Add one{hint}, or name another as "
+                "`evaluate.split`."
             )
         sized = {"batch_size": self._settings.batch_size, "batch_size_multiplier": 1}
         whole = {"drop_last": False, "bad_samples": None}  # a score is of every sample

@@ -82,6 +82,8 @@ def _coefficients(stage: StagePlan) -> Iterator[str]:
             others = [name for group in groups.values() if group is not names for name in group]
             varying = [cell for key, cell in zip(settings, cells, strict=True) if key in columns]
             rows.append([layer + _summary(names, others), sources, *varying])
+    if len(rows) > 2 and len({tuple(row[1:]) for row in rows[1:]}) == 1:
+        rows[1:] = [["all", *rows[1][1:]]]
     yield "Coefficients"
     yield from table(rows)
     if constant := [f"{key} {min(seen)}" for key, seen in settings.items() if key not in columns]:

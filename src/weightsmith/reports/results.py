@@ -130,6 +130,13 @@ class Results(Record):
     curves: dict[str, dict[str, list[tuple[int, float]]]] = Field(default_factory=dict)
     stages: list[StageTime] = Field(default_factory=list)
 
+    def __repr__(self) -> str:
+        from weightsmith.reports.ranking import ranking
+
+        return "\n".join(ranking(self))
+
+    __str__ = __repr__
+
     def __getitem__(self, name: str) -> Row:
         for row in self.rows:
             if row.name == name:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from weightsmith.errors import InputError, listing, suggestion
 
 Key = str | int
 
-_ID_NAMES = ("id", "idx", "index")
+_ID_NAME = re.compile(r"(.*[ _])?id|idx|index")
 _TRIES = 20
 
 
@@ -72,7 +73,7 @@ class Columns:
         if given:
             return self.named(given)
         key = self.usual(usual) if self._is_named else 0
-        rest = [k for k in self.keys if k not in target and str(k).lower() not in _ID_NAMES]
+        rest = [k for k in self.keys if k not in target and not _ID_NAME.fullmatch(str(k).lower())]
         # In a table with columns x, z and w, `x` is only one of the features.
         if key is not None and key not in target and (key != "x" or rest == [key]):
             return [key]

@@ -29,6 +29,7 @@ from weightsmith.weights.naming import natural_order
 
 Criterion = Annotated[Callable[[Any, Any], Any], LOSSES]
 
+_LARGE = 100
 _TARGET_NAMES = ("label", "target", "labels", "class", "category", "score", "y")
 
 
@@ -67,9 +68,10 @@ class _Supervised(Task):
             if not re.search(r"shapes|size|dtype|dimension|[Ee]xpected", str(error)):
                 raise
             shape = f" of shape {list(inputs.shape)}" if hasattr(inputs, "shape") else ""
+            columns = f" Its columns are {listing(self._input_keys, 12)}; `input` chooses others."
             raise InputError(
                 f"The model cannot take a batch{shape}: {error}. Make the model's sizes fit the "
-                "data, or add to the task's `preprocess`."
+                f"data, or add to the task's `preprocess`.{columns * (len(self._input_keys) > 1)}"
             ) from error
 
     def weight(self, batch: Any) -> float:
@@ -80,6 +82,7 @@ class _Supervised(Task):
 
     def _attach(self, family: Family, device: torch.device) -> None:
         super()._attach(family, device)
+        self._check_scale()
         if isinstance(self.criterion, torch.nn.Module):
             self.criterion.to(device)
 
@@ -90,6 +93,17 @@ class _Supervised(Task):
         return super()._description() + self._columns.description(
             self._input_keys, self._target_keys
         )
+
+    def _check_scale(self) -> None:
+        if len(self._input_keys) < 2 or self.preprocess or self.inputs.tokenizer is not None:
+            return
+        with suppress(InputError):  # the loader says which sample is at fault
+            sizes = self._input(self._example).abs().tolist()
+            if large := [k for k, x in zip(self._input_keys, sizes, strict=True) if x > _LARGE]:
+                warn(
+                    f"{listing(large)} holds numbers over {_LARGE}, from which a network learns "
+                    "little. Add `preprocess: [{type: normalize, mean: [...], std: [...]}]`."
+                )
 
     def _input(self, sample: Any) -> Any:
         if len(self._input_keys) > 1:

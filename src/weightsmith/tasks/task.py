@@ -69,11 +69,15 @@ class Task(Hook):
         preprocess: Sequence[Transform] = (),
         valid_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None,
         metrics: Sequence[Annotated[Any, METRICS]] = (),
+        test_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None,
     ) -> None:
         is_block = isinstance(data, str) or (isinstance(data, dict) and "type" in data)
         self.data = Splits.of(build_block(DATASETS, data) if is_block else data)
+        if test_fraction:
+            self.data = self.data.with_holdout(Phase.TEST, test_fraction)
         if valid_fraction:
-            self.data = self.data.with_holdout(valid_fraction)
+            left = 1 - (test_fraction or 0)
+            self.data = self.data.with_holdout(Phase.VALID, valid_fraction, left)
         self.transforms = [build_block(TRANSFORMS, each) for each in transforms]
         self.preprocess = [build_block(TRANSFORMS, each) for each in preprocess]
         if metrics:

@@ -26,6 +26,7 @@ class Progress:
         self._quiet = quiet
         self._bar: Any = None
         self._due = float("inf")
+        self._unshown = ""
         self._shown_scores = 0.0
 
     def measure_from_here(self) -> None:
@@ -55,9 +56,15 @@ class Progress:
 
     def show_scores(self, values: Mapping[str, float]) -> None:
         """No more than a line a second, as a small model may have hundreds of epochs a minute."""
+        self._unshown = f"step {self._run.step:,}: {_scores(values)}"
         if time.perf_counter() - self._shown_scores >= 1:
             self._shown_scores = time.perf_counter()
-            self.say(f"step {self._run.step:,}: {_scores(values)}")
+            self._catch_up()
+
+    def _catch_up(self) -> None:
+        line, self._unshown = self._unshown, ""
+        if line:
+            self.say(line)
 
     def say(self, line: str) -> None:
         if not self._quiet:
@@ -65,6 +72,7 @@ class Progress:
                 print(harmless(line), file=sys.stderr, flush=True)
 
     def close(self) -> None:
+        self._catch_up()
         if self._bar:
             with suppress(OSError):
                 self._bar.stop()

@@ -22,6 +22,7 @@ from weightsmith.merging.statistics import Statistic, read_statistics
 from weightsmith.weights.adapters.names import conv1d_weights
 from weightsmith.weights.dtypes import DType, promote
 from weightsmith.weights.expressions import Deferred
+from weightsmith.weights.loading import load
 from weightsmith.weights.naming import core_name
 from weightsmith.weights.roles import Role, is_derived, is_token_head, role_of
 from weightsmith.weights.statistics import count_nonzero
@@ -265,7 +266,15 @@ class TensorMaker:
 
 
 def _compute(method: Method, inputs: Inputs, dtype: DType) -> LazyTensor:
-    result = rounded(method.merge(inputs), dtype)
+    merged: object = method.merge(inputs)
+    if not isinstance(merged, LazyTensor) and hasattr(merged, "shape"):  # a plugin's array
+        merged = load({"merged": merged})["merged"]
+    if not isinstance(merged, LazyTensor) or merged.shape != inputs.models[0].shape:
+        raise InputError(
+            f"{type(method).__name__}.merge gave {merged!r:.60}. It must give a lazy tensor, an "
+            f"array or a torch tensor of shape {list(inputs.models[0].shape)}."
+        )
+    result = rounded(merged, dtype)
     if inputs.name.endswith("running_var") and count_nonzero(clamp(result, -math.inf, 0)):
         raise InputError(
             "It is a variance, but is negative after merging, so the model would give NaNs. Add "

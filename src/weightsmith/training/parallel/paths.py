@@ -22,11 +22,8 @@ class Paths:
         self._ranks = ranks
         self._sharded = {name: x for name, x in model.named_parameters() if is_sharded(x)}
         self._watched: set[torch.Tensor] = set()
-        self._in_pass: set[str] = set()
-        self._in_step: set[str] = set()
-        self._pads = hasattr(model, "set_reduce_scatter_unused_params")  # older torch does not
-        if self._pads:
-            model.set_reduce_scatter_unused_params(True)
+        self._used: set[str] = set()
+        model.set_reduce_scatter_unused_params(True)
         prefixes = {module: name for name, module in model.named_modules()}
         eagerly = torch.compiler.disable
         for number, unit in enumerate([model, *units]):
@@ -34,18 +31,9 @@ class Paths:
             unit.register_forward_pre_hook(eagerly(partial(self._watch, prefixes[unit])))
         model.register_forward_hook(eagerly(partial(self._compare, -1)), prepend=True)
 
-    def end_pass(self) -> None:
-        used, self._in_pass = self._in_pass, set()
-        self._in_step |= used
-        if not self._pads and any(own != used for own in self._ranks.each(used)):
-            raise InputError(
-                "The ranks used different parameters, which `parallel: fsdp` cannot follow with "
-                "this version of torch. Upgrade it, or use zero."
-            )
-
     def end_step(self) -> None:
         """A parameter that no rank has used keeps no gradient, as in one process."""
-        used, self._in_step = self._in_step, set()
+        used, self._used = self._used, set()
         columns = self._ranks.columns(*(name in used for name in self._sharded))
         for parameter, column in zip(self._sharded.values(), columns, strict=True):
             if not any(column):
@@ -66,4 +54,4 @@ class Paths:
                 x.register_post_accumulate_grad_hook(partial(self._note, name))
 
     def _note(self, name: str, _: torch.Tensor) -> None:
-        self._in_pass.add(name)
+        self._used.add(name)

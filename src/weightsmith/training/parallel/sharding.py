@@ -52,14 +52,10 @@ class Shards(Replicas):
         if not all(counts):
             spare = next(filter(None, ranks.each(batches[:1])))
         stepper.seed_step(ranks.rank)
-        found = 0.0
-        for number in range(int(max(counts))):
-            if number < len(batches):
-                found += stepper.backward(batches[number], planned)
-            else:
-                with stepper.unlogged():
-                    stepper.backward(spare[0], math.inf)
-            self._paths.end_pass()
+        found = sum(stepper.backward(batch, planned) for batch in batches)
+        for _ in range(len(batches), int(max(counts))):
+            with stepper.unlogged():
+                stepper.backward(spare[0], math.inf)
         self._paths.end_step()
         return planned * ranks.count, found  # FSDP2 takes the mean over the ranks
 

@@ -17,6 +17,8 @@ from weightsmith.training.settings import Parallelism, TrainConfig
 
 # Their updates are not element by element, and their state has no shards.
 _OF_WHOLE_TENSORS = torch.optim.Adafactor, torch.optim.SparseAdam
+# In 2.7, a pipeline hangs on gloo, and FSDP2 cannot allow for unused parameters.
+_OLDEST_TO_SPLIT = "2.13.0a0"  # torch's version compares as a version
 
 
 def mode_for(config: TrainConfig, module: torch.nn.Module, ranks: Ranks) -> Mode:
@@ -56,6 +58,11 @@ def spread(run: Run, config: TrainConfig, loaders: Mapping[Phase, Batches]) -> N
 
 def _check(config: TrainConfig) -> None:
     kind = config.parallel.type
+    if kind in (Parallelism.FSDP, Parallelism.PIPELINE) and torch.__version__ < _OLDEST_TO_SPLIT:
+        raise InputError(
+            f"`parallel: {kind}` needs torch 2.13 or newer, not {torch.__version__}. Upgrade it, "
+            "or use zero."
+        )
     optimizers = [x for x in (config.optimizer, *config.optimizers.values()) if x]
     refused = {
         "a live optimizer; write it as a block": any(x.is_live for x in optimizers),
