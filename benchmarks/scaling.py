@@ -20,7 +20,7 @@ from pathlib import Path
 
 import merge
 
-STEPS, BATCH, TOKENS, MICRO_BATCH = 4, 16, 48, 4
+STEPS, BATCH, TOKENS, MICRO_BATCH = 3, 16, 48, 4
 SHAPE = {"hidden_size": 640, "intermediate_size": 1728, "num_hidden_layers": 10, "vocab_size": 512}
 PEER = "torch's DDP, bare loop"
 LARGE_GB, INPUTS, CORES, DISK_GB_A_SECOND, SHARDS = 140, 4, 32, 2, 28
@@ -38,7 +38,9 @@ def rank_main(work, mode):
     import weightsmith as ws
 
     torch.manual_seed(0)
-    config = transformers.LlamaConfig(**SHAPE, num_attention_heads=10, tie_word_embeddings=True)
+    config = transformers.LlamaConfig(
+        **SHAPE, num_attention_heads=10, use_cache=False, tie_word_embeddings=True
+    )
     model, ends, held = transformers.LlamaForCausalLM(config), [], {}
     texts = torch.randint(3, SHAPE["vocab_size"], [STEPS * BATCH, TOKENS])
 
@@ -49,7 +51,10 @@ def rank_main(work, mode):
         held["tensors"] = [*map(local_bytes, kinds)]
         held["peak"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
-    class Noting(ws.Hook):
+    class NextToken(ws.Task):
+        def loss(self, output, batch):
+            return output.loss
+
         def on_step_end(self, run):
             note(list(run.model.parameters()), run.optimizers["main"])
 
@@ -69,10 +74,9 @@ def rank_main(work, mode):
     else:
         ws.train(
             model=model,
-            task={"type": "causal_lm", "data": {"train": [{"input_ids": x} for x in texts]}},
+            task=NextToken([{"input_ids": x, "labels": x} for x in texts]),
             loaders={"train": {"batch_size": BATCH, "micro_batch_size": MICRO_BATCH}},
             parallel=mode,
-            hooks=[Noting()],
             out=work / "run",
             quiet=True,
         )
@@ -89,6 +93,7 @@ def training(work):
         command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={count}"]
         command += ["--master-addr=127.0.0.1", "--", __file__, work, "--rank-of", mode]
         environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+        environment["MALLOC_MMAP_THRESHOLD_"] = "1000000"  # or glibc keeps what torch has freed
         subprocess.run(command, env=environment, check=True)
         ranks = [json.loads((work / f"rank-{n}.json").read_text()) for n in range(count)]
         seconds = max(x["seconds"] for x in ranks)

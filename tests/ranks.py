@@ -148,6 +148,10 @@ class Scaled(torch.nn.Sequential):
     def forward(self, x):
         return self.scale * super().forward(x)
 
+    def extra_repr(self):
+        """As transformers' norms do, it prints the shape of a weight that a rank may lack."""
+        return str(self[0].weight.shape)
+
 
 class Skipping(torch.nn.Sequential):
     def forward(self, x):

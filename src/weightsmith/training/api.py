@@ -180,6 +180,7 @@ class _Parts(NamedTuple):
     limits: Limits
     updaters: list[Updater]
     handlers: list[Any]
+    layers: str | None  # how a live model printed, before any of its weights were given away
 
 
 def _parts(
@@ -202,6 +203,7 @@ def _parts(
     )
     monitor = _monitor(config, task)
     lengths = limits.total_steps, loaders[Phase.TRAIN].steps
+    layers = _layers(family.module) if config.model.is_live else None
     mode = mode_for(config, family.module, ranks)
     run = task.run = Run(folder, mode, task, device, [task, *handlers, *hooks], profiler)
     components = config.optimizers or {"": config.optimizer or check_block(OPTIMIZERS, "adamw")}
@@ -213,7 +215,7 @@ def _parts(
     run._monitor = monitor
     profiler._recorder.cadences = cadences(config)
     check_run(run, config, updaters, hooks)
-    return _Parts(run, family, loaders, limits, updaters, handlers)
+    return _Parts(run, family, loaders, limits, updaters, handlers, layers)
 
 
 def _assemble(
@@ -224,12 +226,13 @@ def _assemble(
     quiet: bool,
 ) -> tuple[Loop, Stored | None]:
     """Build the last parts, and only then touch the folder."""
-    run, family, loaders, limits, updaters, handlers = parts
+    run, family, loaders, limits, updaters, handlers, layers = parts
     folder, ranks, halving = run.folder, run._mode.ranks, Halving(run, loaders)
     stepper = Stepper(run, config, updaters, handlers, halving)
     header = {
         "config": described(config),
-        "facts": _facts(config, run.task, family, loaders[Phase.TRAIN], updaters),
+        "facts": _facts(config, run.task, family, loaders[Phase.TRAIN], updaters)
+        | {"the live model's layers": layers},
         "machine": machine(run.device, ranks.count),
     }
     store = Store(folder / CHECKPOINTS)
@@ -323,7 +326,6 @@ def _facts(
         "the training data's size": loader.samples,
         # These keys are stored. A reworded one would not be compared with an older checkpoint's.
         "the data's checksum": task.data.checksum() if task.data else None,
-        "the live model's layers": _layers(family.module) if config.model.is_live else None,
         "the labels": described(family.head.labels) if family.head else None,
         "the schedule's length": lengths[0] if len(lengths) == 1 else lengths,
         "the optimizer's settings": [described(getattr(x, "defaults", None)) for x in live] or None,
