@@ -118,7 +118,8 @@ def measure(method: str, models: Path, work: Path, peer: Path | None, repeats: i
     inputs = write_recipe(recipe, method, models)
     floor = [sys.executable, HERE / "floor.py", out, *inputs]
     ours = [Path(sys.executable).with_name("weightsmith"), "merge", recipe, out]
-    least = best(floor, out, repeats)  # first, as it also fills the cache
+    best(floor, out, 1)  # to fill the cache
+    least = best(floor, out, repeats)
     fast = best([*ours, "--no-fsync"], out, repeats)
     theirs = best([peer, recipe, out], out, repeats) if peer else None
     shutil.rmtree(out)

@@ -106,6 +106,7 @@ def test_a_signal_while_a_thread_starts_is_what_the_caller_sees(
     def interrupted(thread):
         raise KeyboardInterrupt
 
+    monkeypatch.setattr("weightsmith.weights.output.shards._SMALL", 0)
     monkeypatch.setattr("threading.Thread.start", interrupted)
     with ws.limits(threads=2), pytest.raises(KeyboardInterrupt):
         ws.load(llamas[0]).save(tmp_path / "out", fsync=fsync)
