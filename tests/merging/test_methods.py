@@ -273,8 +273,19 @@ class TestRandomDraws:
         others = [
             self.kept(density=0.3, **o) for o in ({"seed": 1}, {"name": "v"}, {"weight": (0, 1)})
         ]
-        for other in *others, np.roll(first, 1), np.roll(first, 1, axis=0), np.roll(first, 256):
+        for other in *others, *(np.roll(first, shift) for shift in (1, 2, 256, 500, 1024, 2048)):
             assert (first & other).mean() == pytest.approx(0.09, abs=0.003)
+
+    @pytest.mark.parametrize("density", [0.02, 0.5, 0.9])
+    def test_rows_and_columns_keep_as_many_as_coin_tosses_would(self, density):
+        kept = self.kept(delta=np.ones((2048, 1024), np.float32), density=density)
+        for axis, tosses in enumerate(kept.shape):
+            counts = kept.sum(axis)
+            assert counts.mean() == pytest.approx(tosses * density, rel=0.015)
+            assert counts.var() == pytest.approx(tosses * density * (1 - density), rel=0.2)
+        correlations = np.corrcoef(kept.T) - np.eye(1024)
+        assert correlations.std() == pytest.approx(2048**-0.5, rel=0.05)
+        assert abs(correlations).max() < 0.2
 
     @pytest.mark.parametrize("shape", [(40_000, 5), (10_000, 5, 2, 2), (2, 5, 60_001)])
     def test_della_keeps_by_rank_along_axis_1(self, shape):

@@ -12,6 +12,7 @@ from weightsmith.weights.dtypes import DType, encode
 from weightsmith.weights.engine import configured
 from weightsmith.weights.kernels.backend import named_backend
 from weightsmith.weights.kernels.native import native_backends
+from weightsmith.weights.steps import keep_by_rank, keep_randomly
 from weightsmith.weights.sweeps import materialize
 
 BACKENDS = [named_backend("numpy"), *native_backends(), *map(torch_backend, DEVICES)]
@@ -79,7 +80,7 @@ def test_reductions_match_float64(backend, rows, columns, seed, scale):
     logs = torch.tensor(wide).log_softmax(-1)
     with configured(backend=backend):
         results = [
-            (statistics.absolute_sums(pair), abs(wide).sum((1, 2))),
+            (statistics.exact_absolute_sum(pair[0]), abs(wide[0]).sum()),
             (statistics.gram(pair), np.einsum("irc,jrc->ij", wide, wide)),
             (statistics.row_grams(pair, np.copy), np.einsum("irc,jrc->rij", wide, wide)),
             (statistics.column_grams(pair, np.copy), np.einsum("irc,jrc->cij", wide, wide)),
@@ -87,6 +88,20 @@ def test_reductions_match_float64(backend, rows, columns, seed, scale):
         ]
     for got, expected in results:
         np.testing.assert_allclose(got, expected, rtol=1e-11, atol=1e-11)
+
+
+@every_backend
+@given(st.integers(1, 40), st.integers(2, 1500), st.integers(0, 99))
+def test_quick_sums_agree_everywhere_and_are_near_float64(backend, rows, columns, seed):
+    x = lazy(np.random.default_rng(seed).standard_normal((rows, columns), np.float32))
+    drawn = keep_randomly(x, 0.5, "key")
+    for xs in [x, drawn], [drawn, keep_by_rank(x, 0.2, 0.9, "key")]:  # the second goes by rows
+        with configured(backend=BACKENDS[0]):
+            reference, values = statistics.absolute_sums(xs), [y.numpy() for y in xs]
+        with configured(backend=backend):
+            sums = statistics.absolute_sums(xs)
+        np.testing.assert_allclose(sums, reference, rtol=1e-13)
+        np.testing.assert_allclose(sums, np.abs(values).sum((1, 2), float), rtol=7 * 2**-24)
 
 
 def test_a_long_chain_of_steps_needs_no_recursion():
@@ -127,13 +142,6 @@ def test_cuts_select_exactly_the_largest(backend, kind, misled, monkeypatch):
             np.testing.assert_array_equal(
                 cut.choose(x, x).numpy(), values * ranked(values, 0, count)
             )
-
-
-@given(st.integers(1, 30_000), st.sampled_from(list(DISTRIBUTIONS)), st.floats(0, 1))
-def test_the_nth_value_is_that_of_a_sort(size, kind, place):
-    values = DISTRIBUTIONS[kind](np.random.default_rng(size), size).astype(np.float32)
-    index = round(place * (size - 1))
-    assert selection._nth(values, index) == np.sort(values)[index]
 
 
 @pytest.mark.parametrize("share", [0, 1e-9, 0.3, 0.999])

@@ -137,7 +137,7 @@ def dot(a: Any, b: Any, *, keys: str = "strict") -> float:
 
 def norm(a: Any, order: Literal[1, 2] = 2) -> float:
     if order == 1:
-        return float(_summed(lambda xs: statistics.absolute_sums(xs)[0], [a], "strict"))
+        return float(_summed(lambda xs: statistics.exact_absolute_sum(xs[0]), [a], "strict"))
     if order != 2:
         raise InputError(f"The order of a norm is 1 or 2, not {order!r}.")
     return math.sqrt(_summed(lambda xs: statistics.gram(xs)[0, 0], [a], "strict"))

@@ -28,7 +28,6 @@ from weightsmith.weights.tensor import LazyTensor
 SMALL = 1 << 17  # up to here, sampling costs more than keeping every value
 RUN = 1024  # adjacent elements in one read of the sample
 SIGMAS = 4
-_PIVOTS = 256
 HUGE = 1 << 28  # from here, counts are kept by piece and not by block, to stay small
 
 
@@ -151,16 +150,16 @@ class _Search:
     def narrow(self, runs: Array, share: float) -> None:
         """Set the window around the value that `share` of these exceed in magnitude."""
         runs = np.fmax(np.abs(runs), 0)  # without NaNs
-        sizes = runs.ravel()
+        sizes = np.sort(runs, axis=None)
         centre = min(int((1 - share) * len(sizes)), len(sizes) - 1)
         # Neighbours are alike, so the error is judged from how much the runs disagree.
-        spread = (runs > _nth(sizes, centre)).mean(axis=1).std() / math.sqrt(len(runs))
+        spread = (runs > sizes[centre]).sum(axis=1).std() / runs.shape[1] / math.sqrt(len(runs))
         error = max(spread * len(sizes), math.sqrt(len(sizes) * share * (1 - share)))
         margin = min(int(SIGMAS * error) + 4, len(sizes) // 4)
         low, high = centre - margin, centre + margin
         self.window = (
-            _nth(sizes, low) if low >= 0 else self.bounds[0],
-            _nth(sizes, high) if high < len(sizes) else self.bounds[1],
+            float(sizes[low]) if low >= 0 else self.bounds[0],
+            float(sizes[high]) if high < len(sizes) else self.bounds[1],
         )
 
     def record(self, span: range, counts: Array, between: Array) -> None:
@@ -196,8 +195,9 @@ class _Search:
             self.cut = self._break_ties(size, wanted, counts[:, place], seen)
         elif complete:
             values = np.concatenate([block.between for block in seen])
-            size = _nth(values, len(values) - wanted)
-            wanted -= int(np.count_nonzero(values > size))
+            values.sort()  # `partition` is far slower where many are equal, as 16-bit deltas are
+            size = float(values[-wanted])
+            wanted -= len(values) - int(values.searchsorted(values[-wanted], "right"))
             equal = np.array([np.count_nonzero(block.between == size) for block in seen])
             self.cut = self._break_ties(size, wanted, equal, seen)
         else:
@@ -224,26 +224,6 @@ class _Search:
                 return Cut(size, start + block.start + int(ties[wanted - 1]) + 1)
             wanted -= len(ties)
         raise InputError("An input changed while it was being read. Run the merge again.")
-
-
-def _nth(values: Array, index: int) -> float:
-    """`np.partition` takes over 100 ns an element where most are equal, as 16-bit deltas are."""
-    while len(values) > 2 * _PIVOTS:
-        pivots = np.sort(values[:: len(values) // _PIVOTS])
-        centre, margin = index * len(pivots) // len(values), math.isqrt(len(pivots))
-        low, high = pivots[max(centre - margin, 0)], pivots[min(centre + margin, len(pivots) - 1)]
-        over_low, under_high = values > low, values < high
-        if index < (up_to_low := len(values) - np.count_nonzero(over_low)):
-            if index >= np.count_nonzero(under := values < low):
-                return float(low)
-            values = values[under]
-        elif index >= np.count_nonzero(under_high):
-            if index < (up_to_high := len(values) - np.count_nonzero(over := values > high)):
-                return float(high)
-            values, index = values[over], index - int(up_to_high)
-        else:
-            values, index = values[over_low & under_high], index - int(up_to_low)
-    return float(np.sort(values)[index])
 
 
 def _tally(searches: Sequence[_Search], part: int) -> None:

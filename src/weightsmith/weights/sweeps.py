@@ -79,8 +79,9 @@ class Sweep:
 
     def scattered(self, spans: Sequence[range]) -> Iterator[Block]:
         """Run on short spans as if they were adjacent. Positions are off, so it only estimates."""
-        together = max(1, min(self.block_size, self._chunk_size) // len(spans[0]))
-        with self._workspace(together * len(spans[0]), {}) as run:
+        fitting = max(1, min(self.block_size, self._chunk_size) // len(spans[0]))
+        together = 1 if self._files else fitting  # a kernel reads more quickly than Python
+        with self._workspace(together * len(spans[0]), self._files) as run:
             for first in range(0, len(spans), together):
                 yield run(spans[first : first + together])
 

@@ -31,6 +31,7 @@ class Kind(IntEnum):
 
 class Thinning(IntEnum):
     WHOLE = 0
+    LARGEST = auto()
     BANDED = auto()
     DRAWN = auto()
 
@@ -73,9 +74,10 @@ def chain_of(program: Program) -> list[float] | None:
     try:
         kind, terms, lambda_ = _recognised(sinks)
         _require(len({(x.base, x.thinning) for x in terms}) == 1 and len(terms) <= _MOST_TERMS)
+        thinning = _simplest_thinning(kind, terms)
     except _NoChainError:
         return None
-    fields = [kind, terms[0].thinning, formats.pop(), len(terms), terms[0].base, lambda_]
+    fields = [kind, thinning, formats.pop(), len(terms), terms[0].base, lambda_]
     for term in terms:
         fields += term.buffer, term.weight, term.scale, *(*term.numbers, 0, 0, 0, 0)[:4]
     return fields
@@ -84,6 +86,16 @@ def chain_of(program: Program) -> list[float] | None:
 def _require(condition: object) -> None:
     if not condition:
         raise _NoChainError
+
+
+def _simplest_thinning(kind: Kind, terms: Sequence[_Term]) -> Thinning:
+    thinning, is_scaled = terms[0].thinning, any(x.scale != 1 for x in terms)
+    if thinning is Thinning.WHOLE:
+        _require(not is_scaled and kind not in (Kind.SUM_VOTE, Kind.MEAN_VOTE))
+    has_top = any(x.numbers[2:] != _NO_TOP for x in terms)
+    return (
+        Thinning.LARGEST if thinning is Thinning.BANDED and not (has_top or is_scaled) else thinning
+    )
 
 
 def _recognised(sinks: Sequence[_Node]) -> tuple[Kind, list[_Term], float]:

@@ -24,7 +24,7 @@ class Op(IntEnum):
     ABSOLUTE = auto()  # x
     CLAMP = auto()  # x; low, high
     CHOOSE = auto()  # score, x, y; size, end  x where |score| > size, or = size before `end`
-    DRAW = auto()  # x; limit, 2 keys          x where the position's hash is under the limit
+    DRAW = auto()  # x; limit, 2 keys          x where the position's die is under the limit
     RANKED_DRAW = auto()  # x; 2 limits, 2 keys, stride
     VOTE = auto()  # xs; weights in the vote, weights in the sum, whether to average
     # The rest are sinks. They give no value, but write to their buffer or add to their totals.

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, reduce
+from operator import add
 from typing import Any
 
 import numpy as np
@@ -21,6 +23,8 @@ from weightsmith.weights.kernels.program import (
 )
 
 RIVALS_RUN = 16
+_DRAW_RUN = 1024
+_SHORT_SUMS = 8, 32  # terms in each, and strands
 _CHECKED = (Op.LOAD, Op.ROUND, Op.POWER, Op.STORE)
 
 
@@ -128,7 +132,7 @@ class NumpyBackend:
                 result = where(chosen, xs[1], xs[2])
             case Op.DRAW:
                 limit, *keys = map(int, step.numbers)
-                result = where(self._hash(positions, *keys) < limit, xs[0], 0)
+                result = where(self._dice(positions, *keys) < limit, xs[0], 0)
             case Op.RANKED_DRAW:
                 result = self._ranked_draw(xs[0], step.numbers, positions, program.row)
             case Op.VOTE:
@@ -141,6 +145,14 @@ class NumpyBackend:
         x = wrapped((x ^ x >> 16) * 0x21F0AAAD) ^ second_key
         x = wrapped((x ^ x >> 15) * 0x735A2D97)
         return (x ^ x >> 15) >> 1
+
+    def _dice(self, positions: range, *keys: int) -> Any:
+        """31 random bits each, from one multiplication: of odd hashes of the run and the place."""
+        first, skipped = divmod(positions.start, _DRAW_RUN)
+        runs = self._hash(range(first, -(-positions.stop // _DRAW_RUN)), *keys)
+        places = self._hash(range(_DRAW_RUN), 0, 0)
+        products = self._wrapped((2 * runs[:, None] + 1) * (2 * places + 1))
+        return products.reshape(-1)[skipped:][: len(positions)] >> 1
 
     def _ranked_draw(self, x: Array, numbers: Sequence[float], positions: range, row: int) -> Any:
         low, high, first_key, second_key, stride = map(int, numbers)
@@ -184,6 +196,19 @@ def _vote(
     return total / where(divisor == 0, 1, divisor) if average else total
 
 
+def _sum_absolute(x: Array, tile: int) -> float:
+    """Magnitudes cannot cancel, so eight at a time are first added in their own precision."""
+    tiles = _padded(abs(x)[None], tile).reshape(-1, tile)
+    terms = _padded(tiles, math.prod(_SHORT_SUMS)).reshape(-1, *_SHORT_SUMS)
+    return float(widened(reduce(add, terms.swapaxes(0, 1))).sum())
+
+
+def _padded(rows: Array, multiple: int) -> Array:
+    missing = zeros((len(rows), -rows.shape[1] % multiple), rows)
+    padded: Array = library(rows).concatenate([rows, missing], 1) if missing.shape[1] else rows
+    return padded
+
+
 def _reduce(
     program: Program, step: Instruction, xs: Sequence[Array], memory: Memory, at: int
 ) -> None:
@@ -198,11 +223,12 @@ def _reduce(
         )
         totals += above, at_high, len(between), at_low if low != high else 0
         return
+    if step.op is Op.SUM_ABSOLUTE:
+        totals[0] += _sum_absolute(xs[0], program.tile)
+        return
     x, y = (widened(operand).reshape(-1, program.row) for operand in (xs[0], xs[-1]))
     rows = slice(at // program.row, at // program.row + len(x))
     match step.op:
-        case Op.SUM_ABSOLUTE:
-            totals[0] += float(abs(x).sum())
         case Op.DOT:
             totals[0] += float((x * y).sum())
         case Op.ROW_DOT:

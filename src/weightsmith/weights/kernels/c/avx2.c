@@ -12,18 +12,18 @@
 #define WIDEN_FLOATS(x, half) _mm256_cvtps_pd((half) ? _mm256_extractf128_ps(x, 1) : _mm256_castps256_ps128(x))
 #define MULTIPLY_ADD _mm256_fmadd_pd
 
-/* For each set of lanes, their numbers in order, one to a byte. */
-static unsigned long long lanes_in[256];
+/* For each set of lanes, their numbers in order. */
+static int lanes_in[256][8] __attribute__((aligned(32)));
 
 __attribute__((constructor)) static void list_lanes(void) {
     for (int set = 0; set < 256; set++)
-        for (int lane = 7; lane >= 0; lane--)
-            if (set >> lane & 1) lanes_in[set] = lanes_in[set] << 8 | lane;
+        for (int lane = 0, count = 0; lane < 8; lane++)
+            if (set >> lane & 1) lanes_in[set][count++] = lane;
 }
 
 #define APPEND(end, mask, values)                                                                  \
     int set = _mm256_movemask_ps((__m256)(mask));                                                  \
-    __m256i order = _mm256_cvtepu8_epi32(_mm_cvtsi64_si128(lanes_in[set]));                        \
+    __m256i order = _mm256_load_si256((const __m256i *)lanes_in[set]);                             \
     _mm256_storeu_ps(end, _mm256_permutevar8x32_ps(values, order));                                \
     end += __builtin_popcount(set)
 

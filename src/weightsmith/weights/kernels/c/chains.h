@@ -6,18 +6,14 @@
 typedef struct {
     const char *in;
     float weight, scale;
-    int32_t bar, top; /* a band keeps magnitudes above `bar` up to `top`; a draw, dice under `bar` */
-    uint32_t first_key, second_key;
+    int32_t bar, top; /* a band keeps magnitudes above `bar` up to `top` */
+    roll roll;
 } stream;
 
 #define ITEMSIZE(format) ((format) == F32 ? 4 : 2)
 
 /* Two vectors are read at a time. Of bfloat16 they take the even and the odd elements, which needs
    no shuffle. */
-SPECIALISED ints places(const int half, const enum format format) {
-    return format == BF16 ? 2 * lane_numbers() + half : lane_numbers() + half * LANES;
-}
-
 SPECIALISED floats read_half(const char *in, int64_t i, const int half, const enum format format) {
     if (format == F32) return *(const loose_floats *)(in + 4 * (i + half * LANES));
     if (format == F16) return read_halves(in + 2 * (i + half * LANES));
@@ -38,75 +34,96 @@ SPECIALISED void write_pair(char *out, int64_t i, const floats *x, const enum fo
     }
 }
 
-SPECIALISED floats thinned(floats x, const stream *s, words mixed, const enum thinning thinning) {
-    if (thinning == DRAWN) return only(above(all_ints(s->bar), dice(mixed, s->first_key, s->second_key)), x);
-    if (thinning == WHOLE) return x;
+SPECIALISED flags is_kept(floats x, const stream *s, int64_t i, const int half,
+                          const enum thinning thinning, const enum format format) {
+    if (thinning == DRAWN) return is_drawn(s->roll, factors[format == BF16] + i + half * LANES);
     ints size = (ints)magnitude(x);
-    return only(above(size, all_ints(s->bar)) & ~above(size, all_ints(s->top)), x);
+    flags over_bar = above(size, all_ints(s->bar));
+    return thinning == LARGEST ? over_bar : over_bar & ~above(size, all_ints(s->top));
+}
+
+/* As `vote`, for values that are weighted already. `side`, their sum, is never a negative zero. */
+SPECIALISED void elect(floats *side, floats (*weighted)[2], const stream *streams, int count, const int average) {
+    floats sum[2] = {0}, weight[2] = {0};
+    ints sign[2];
+    UNROLLED(h, 2) sign[h] = (ints)side[h] & INT32_MIN;
+    for (int k = 0; k < count; k++) UNROLLED(h, 2) {
+        floats x = (floats)((ints)weighted[k][h] ^ sign[h]);
+        flags agrees = greater(x, all(0));
+        sum[h] = add_where(agrees, sum[h], x);
+        if (average) weight[h] = add_where(agrees, weight[h], all(streams[k].weight));
+    }
+    UNROLLED(h, 2) {
+        side[h] = (floats)((ints)sum[h] ^ sign[h]);
+        if (average) side[h] /= pick(equal(weight[h], all(0)), all(1), weight[h]);
+    }
 }
 
 /* base + lambda * (the sum or the vote of the terms), or with no base the sum alone. */
-SPECIALISED int combine(const stream *streams, int count, const char *base, float lambda, char *out,
-                        int64_t start, int64_t n, const enum chain_kind kind,
+SPECIALISED int combine(const stream *restrict streams, int count, const char *base, float lambda,
+                        char *restrict out, int64_t n, const enum chain_kind kind,
                         const enum thinning thinning, const enum format format) {
-    const int32_t too_large = bits_of(format == F16 ? 65520.0f : 0x1p127f);
-    floats stain = all(0); /* of all that may be dropped on the way: a NaN, unless all was finite */
-    ints faults = {0};
-    words mixed[2];
-    UNROLLED(h, 2) mixed[h] = mix((words)places(h, format) + (uint32_t)start);
+    const int is_vote = kind > DELTA_SUM;
+    floats weighted[is_vote ? count : 1][2];
+    floats stain[2] = {0}; /* of all that may be dropped on the way: a NaN, unless all was finite */
+    ints largest = {0};
     for (int64_t i = 0; i < n; i += 2 * LANES) {
-        floats from[2], sum[2], seen = all(0);
-        ballot votes[2] = {0};
+        floats from[2], sum[2];
         UNROLLED(h, 2) from[h] = kind == PLAIN_SUM ? all(0) : read_half(base, i, h, format);
-        UNROLLED(h, 2) sum[h] = all(-0.0f);
-        for (const stream *s = streams; s < streams + count; s++) UNROLLED(h, 2) {
+        UNROLLED(h, 2) sum[h] = all(is_vote ? 0.0f : -0.0f);
+        for (int k = 0; k < count; k++) UNROLLED(h, 2) {
+            const stream *s = streams + k;
             floats x = read_half(s->in, i, h, format) - from[h];
-            if (thinning != WHOLE) seen += x;
-            if (kind != PLAIN_SUM) x = s->scale * thinned(x, s, mixed[h], thinning);
-            if (kind <= DELTA_SUM) sum[h] += s->weight * x;
-            else cast(&votes[h], x, s->weight, s->weight);
+            if (thinning != WHOLE) stain[h] += x, x = only(is_kept(x, s, i, h, thinning, format), x);
+            if (thinning > LARGEST) x *= s->scale;
+            sum[h] += x *= s->weight;
+            if (is_vote) weighted[k][h] = x;
         }
+        if (is_vote) stain[0] += sum[0] + sum[1], elect(sum, weighted, streams, count, kind == MEAN_VOTE);
         UNROLLED(h, 2) {
-            if (kind > DELTA_SUM) sum[h] = elected(&votes[h], kind == MEAN_VOTE), seen += votes[h].side;
             if (kind != PLAIN_SUM) sum[h] = from[h] + lambda * sum[h];
-            faults = count_where(above((ints)magnitude(sum[h]), all_ints(too_large - 1)), faults);
-            mixed[h] += mix((words)all_ints(2 * LANES));
+            largest = larger(largest, (ints)magnitude(sum[h]));
         }
-        if (thinning != WHOLE || kind > DELTA_SUM) stain += seen;
         write_pair(out, i, sum, format);
     }
-    return !sum_lanes(count_where(~equal(stain * 0, all(0)), faults));
+    const int32_t too_large = bits_of(format == F16 ? 65520.0f : 0x1p127f);
+    return !any(above(largest, all_ints(too_large - 1))) && is_finite(stain[0] + stain[1]);
 }
 
+/* Sifts out the few magnitudes in the window, ends included, and leaves only those to `tally`. */
 SPECIALISED int tally_deltas(const program *p, const stream *streams, const char *base, int64_t n,
                              const enum format format) {
     const int count = p->chain->count;
-    counts found[count];
+    double totals[count][TOTALS_PER_BUFFER];
     floats stain[2] = {0};
+    memcpy(totals, p->totals, sizeof totals);
     for (int k = 0; k < count; k++) {
-        const floats low = all(p->chain->terms[k].numbers[0]), high = all(p->chain->terms[k].numbers[1]);
+        const float low = p->chain->terms[k].numbers[0], high = p->chain->terms[k].numbers[1];
         const char *in = streams[k].in;
-        counts own = start_tally(p->buffers[k], p->totals + k * TOTALS_PER_BUFFER);
-        for (int64_t i = 0; i < n; i += 2 * LANES) UNROLLED(h, 2) {
+        float *end = p->registers;
+        ints up_to_high = {0};
+        _Pragma("GCC unroll 2") for (int64_t i = 0; i < n; i += 2 * LANES) UNROLLED(h, 2) {
             floats size = magnitude(read_half(in, i, h, format) - read_half(base, i, h, format));
+            flags is_up_to_high = at_least(all(high), size);
             stain[h] += size;
-            count_sizes(&own, size, low, high);
+            up_to_high = count_where(is_up_to_high, up_to_high);
+            end = append(end, is_up_to_high & at_least(size, all(low)), size);
         }
-        found[k] = own;
+        totals[k][ABOVE] += n - sum_lanes(up_to_high);
+        tally(p->registers, low, high, p->buffers[k], totals[k], end - p->registers);
     }
-    if (sum_lanes(count_where(~equal((stain[0] + stain[1]) * 0, all(0)), all_ints(0)))) return 0;
-    for (int k = 0; k < count; k++) end_tally(&found[k], p->totals + k * TOTALS_PER_BUFFER);
+    if (!is_finite(stain[0] + stain[1])) return 0;
+    memcpy(p->totals, totals, sizeof totals);
     return 1;
 }
 
 /* The sum of strands that lie as the vectors were read, in the order of `sum_strands`. */
 SPECIALISED double sum_as_read(const double *read, const enum format format) {
-    double strands[STRANDS];
+    if (format != BF16) return sum_strands(read);
+    double pairs[STRANDS / 2];
     for (int first = 0; first < STRANDS; first += 2 * LANES)
-        for (int lane = 0; lane < LANES; lane++) UNROLLED(h, 2)
-            strands[first + (format == BF16 ? 2 * lane + h : lane + h * LANES)] = read[first + h * LANES + lane];
-    fold_strands(strands);
-    return sum_strands(strands);
+        for (int lane = 0; lane < LANES; lane++) pairs[first / 2 + lane] = read[first + lane] + read[first + LANES + lane];
+    return sum_pairs(pairs);
 }
 
 KERNEL int add_if_finite(double *totals, const double *sums, int count) {
@@ -117,21 +134,25 @@ KERNEL int add_if_finite(double *totals, const double *sums, int count) {
 }
 
 /* The sums of magnitudes of what each draw keeps, and then of each whole delta. */
-SPECIALISED int sum_draws(const program *p, const stream *streams, const char *base, int64_t start,
-                          int64_t n, const enum format format) {
+SPECIALISED int sum_draws(const program *p, const stream *streams, const char *base, int64_t n,
+                          const enum format format) {
     const int count = p->chain->count;
     double sums[2 * count], strands[2][STRANDS];
+    if (n % SHORT_SUMS) return 0;
     for (int k = 0; k < count; k++) {
         const stream s = streams[k];
         for (int first = 0; first < STRANDS; first += 2 * LANES) {
             doubles kept[4] = {0}, whole[4] = {0};
-            words mixed[2];
-            UNROLLED(h, 2) mixed[h] = mix((words)places(h, format) + (uint32_t)(start + first));
-            for (int64_t i = first; i < n; i += STRANDS) UNROLLED(h, 2) {
-                floats size = magnitude(read_half(s.in, i, h, format) - read_half(base, i, h, format));
-                floats drawn = thinned(size, &s, mixed[h], DRAWN);
-                UNROLLED(q, 2) kept[2 * h + q] += widened(drawn, q), whole[2 * h + q] += widened(size, q);
-                mixed[h] += mix((words)all_ints(STRANDS));
+            for (int64_t from = first; from < n; from += SHORT_SUMS) {
+                floats some[2] = {0}, every[2] = {0};
+                UNROLLED(step, SHORT_SUMS / STRANDS) UNROLLED(h, 2) {
+                    const int64_t i = from + step * STRANDS;
+                    floats size = magnitude(read_half(s.in, i, h, format) - read_half(base, i, h, format));
+                    some[h] = add_where(is_kept(size, &s, i, h, DRAWN, format), some[h], size);
+                    every[h] += size;
+                }
+                UNROLLED(h, 2) UNROLLED(q, 2)
+                    kept[2 * h + q] += widened(some[h], q), whole[2 * h + q] += widened(every[h], q);
             }
             UNROLLED(q, 4) *(doubles *)(strands[0] + first + q * LANES / 2) = kept[q];
             UNROLLED(q, 4) *(doubles *)(strands[1] + first + q * LANES / 2) = whole[q];
@@ -186,12 +207,12 @@ SPECIALISED int chain_in(const program *p, int64_t start, int64_t at, int64_t n,
         const term *t = c->terms + k;
         stream *s = streams + k;
         *s = (stream){.in = place_in(p, t->buffer, at, ITEMSIZE(format)), .weight = t->weight, .scale = t->scale};
-        if (thinning == DRAWN) s->bar = t->numbers[0], s->first_key = t->numbers[1], s->second_key = t->numbers[2];
-        if (thinning == BANDED && !(bar_of(t->numbers, start, n, &s->bar) && bar_of(t->numbers + 2, start, n, &s->top)))
+        if (thinning == DRAWN) s->roll = roll_at(t->numbers, start);
+        else if (thinning != WHOLE && !(bar_of(t->numbers, start, n, &s->bar) && bar_of(t->numbers + 2, start, n, &s->top)))
             return 0;
     }
     if (kind == TALLIES) return tally_deltas(p, streams, base, n, format);
-    if (kind == DRAWN_SUMS) return sum_draws(p, streams, base, start, n, format);
+    if (kind == DRAWN_SUMS) return sum_draws(p, streams, base, n, format);
 #define GRAM_OF(size)                                                                              \
     if (kind == GRAM && count == size)                                                             \
         return base ? gram(p, streams, base, n, size, 1, format) : gram(p, streams, base, n, size, 0, format);
@@ -199,9 +220,10 @@ SPECIALISED int chain_in(const program *p, int64_t start, int64_t at, int64_t n,
     char *out = place_in(p, 0, at, ITEMSIZE(format));
 #define COMBINED(how, thin)                                                                        \
     if (kind == how && thinning == thin)                                                           \
-        return combine(streams, count, base, c->lambda, out, start, n, how, thin, format);
-#define THINNED_ANY_WAY(how) COMBINED(how, WHOLE) COMBINED(how, BANDED) COMBINED(how, DRAWN)
-    COMBINED(PLAIN_SUM, WHOLE) THINNED_ANY_WAY(DELTA_SUM) THINNED_ANY_WAY(SUM_VOTE) THINNED_ANY_WAY(MEAN_VOTE)
+        return combine(streams, count, base, c->lambda, out, n, how, thin, format);
+#define THINNED_ANY_WAY(how) COMBINED(how, LARGEST) COMBINED(how, BANDED) COMBINED(how, DRAWN)
+    COMBINED(PLAIN_SUM, WHOLE) COMBINED(DELTA_SUM, WHOLE)
+    THINNED_ANY_WAY(DELTA_SUM) THINNED_ANY_WAY(SUM_VOTE) THINNED_ANY_WAY(MEAN_VOTE)
     return 0;
 }
 
@@ -214,7 +236,7 @@ CHAIN_IN(F32) CHAIN_IN(F16) CHAIN_IN(BF16)
 
 /* Says whether the tile is done. If not, no total has changed. */
 KERNEL int run_chain(const program *p, int64_t start, int64_t at, int64_t n) {
-    if (!p->chain || n % STRANDS) return 0;
+    if (!p->chain || n % STRANDS || (p->chain->thinning == DRAWN && start % DRAW_RUN)) return 0;
     if (p->chain->format == BF16) return chain_in_BF16(p, start, at, n);
     return p->chain->format == F16 ? chain_in_F16(p, start, at, n) : chain_in_F32(p, start, at, n);
 }

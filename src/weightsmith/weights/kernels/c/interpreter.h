@@ -4,6 +4,7 @@
 #include "vectors.h"
 #include "formats.h"
 #include "pointwise.h"
+#include "draws.h"
 #include "reductions.h"
 #include "chains.h"
 

@@ -48,63 +48,6 @@ KERNEL void choose(float *restrict out, const float *score, const float *x, cons
             if (fabsf(score[i]) == size) out[i] = y[i];
 }
 
-/* 31 random bits for each position, as in reference.py. `mix` is linear, so a loop can step it. */
-KERNEL words mix(words position) { return position * 0x9E3779B1u; }
-KERNEL ints dice(words mixed, uint32_t first_key, uint32_t second_key) {
-    words x = mixed + first_key;
-    x = (x ^ x >> 16) * 0x21F0AAADu ^ second_key;
-    x = (x ^ x >> 15) * 0x735A2D97u;
-    return (ints)((x ^ x >> 15) >> 1);
-}
-
-KERNEL words mixed_from(int64_t first) { return mix((words)lane_numbers() + (uint32_t)first); }
-
-KERNEL void draw(float *restrict out, const float *x, const double *numbers, int64_t start, int64_t n) {
-    ints limit = all_ints((int32_t)numbers[0]);
-    uint32_t first_key = (uint32_t)numbers[1], second_key = (uint32_t)numbers[2];
-    words mixed = mixed_from(start);
-    EACH_VECTOR(i, n) {
-        AT(out, i) = only(above(limit, dice(mixed, first_key, second_key)), AT(x, i));
-        mixed += mix((words)all_ints(LANES));
-    }
-}
-
-/* Each element meets a random rival from its line, and draws against the higher limit if it is
-   the larger. Its chance of that is its scaled rank, so no line needs sorting. A run of neighbours
-   shares the shift to its rivals, so that they are read together. */
-#define RIVALS_RUN 16
-KERNEL void ranked_draw(float *restrict out, const float *x, const double *numbers, int64_t start,
-                        int64_t n, int32_t row) {
-    const floats low = (floats)all_ints((int32_t)numbers[0]), high = (floats)all_ints((int32_t)numbers[1]);
-    const uint32_t first_key = (uint32_t)numbers[2], second_key = (uint32_t)numbers[3];
-    const int32_t stride = (int32_t)numbers[4];
-    const uint64_t others = row / stride - 1;
-    for (int64_t first = 0; first < n; first += row) {
-        const float *line = x + first;
-        words mixed = mixed_from(start + first);
-        for (int32_t done = 0; done < row; done += LANES * RIVALS_RUN) {
-            words runs = (words)lane_numbers() * RIVALS_RUN + (uint32_t)(start + first + done);
-            const ints shifts = dice(mix(runs), second_key, first_key);
-            for (int32_t i = done; i < row && i < done + LANES * RIVALS_RUN; i += LANES) {
-                int32_t rival = i + stride * (1 + (int32_t)(shifts[(i - done) / RIVALS_RUN] * others >> 31));
-                int32_t wraps = rival >= row;
-                rival -= wraps ? row : 0;
-                floats theirs = *(const loose_floats *)(line + rival);
-                ints lies_before = all_ints(wraps);
-                for (int32_t lane = row - rival; lane < LANES && lane < row - i; lane++)
-                    theirs[lane] = line[rival + lane - row], lies_before[lane] = 1;
-                /* Among equal magnitudes, the earlier wins. Past the line's end, lanes write
-                   where the next line will, or to the padding. */
-                floats value = *(const loose_floats *)(line + i);
-                flags wins = above((ints)magnitude(value) - lies_before, (ints)magnitude(theirs) - 1);
-                flags stays = above((ints)pick(wins, high, low), dice(mixed, first_key, second_key));
-                *(loose_floats *)(out + first + i) = only(stays, value);
-                mixed += mix((words)all_ints(LANES));
-            }
-        }
-    }
-}
-
 /* Both outcomes are summed until the sign is known, so that each value is needed only once. */
 typedef struct {
     floats side, plus, minus, plus_weight, minus_weight;

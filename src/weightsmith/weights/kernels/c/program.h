@@ -27,7 +27,7 @@ enum { ENDS_EARLY = -1, TRANSFER_FAILED = -2 };
 
 /* A program that chains.h can run as one loop. Its fields are all doubles, to be filled simply. */
 enum chain_kind { PLAIN_SUM, DELTA_SUM, SUM_VOTE, MEAN_VOTE, TALLIES, DRAWN_SUMS, GRAM };
-enum thinning { WHOLE, BANDED, DRAWN };
+enum thinning { WHOLE, LARGEST, BANDED, DRAWN }; /* only the last two are scaled */
 typedef struct {
     double buffer, weight, scale;
     double numbers[4]; /* of its two cuts, its draw or its tally */

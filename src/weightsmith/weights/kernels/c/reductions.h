@@ -3,28 +3,41 @@
 /* Sums run in double precision over the same 32 strands on every processor, so that the result
    does not depend on the vector width. */
 #define STRANDS 32
-KERNEL void fold_strands(double *strands) {
-    for (int k = 0; k < 8; k++) strands[k] += strands[k + 8] + (strands[k + 16] + strands[k + 24]);
+KERNEL double sum_pairs(const double *pairs) {
+    double four[4];
+    for (int k = 0; k < 4; k++) four[k] = (pairs[k] + pairs[k + 8]) + (pairs[k + 4] + pairs[k + 12]);
+    return (four[0] + four[2]) + (four[1] + four[3]);
 }
 KERNEL double sum_strands(const double *strands) {
-    return ((strands[0] + strands[4]) + (strands[1] + strands[5])) +
-           ((strands[2] + strands[6]) + (strands[3] + strands[7]));
+    double pairs[STRANDS / 2];
+    for (int k = 0; k < STRANDS / 2; k++) pairs[k] = strands[2 * k] + strands[2 * k + 1];
+    return sum_pairs(pairs);
 }
+#define ADD_TO_STRANDS(strands, i, from, to, term)                                                 \
+    do {                                                                                           \
+        int64_t done = (from);                                                                     \
+        for (; done + STRANDS <= (to); done += STRANDS)                                            \
+            for (int64_t i = done; i < done + STRANDS; i++) strands[i - done] += (term);           \
+        for (int64_t i = done; i < (to); i++) strands[i - done] += (term);                         \
+    } while (0)
 #define SUM(total, i, n, term)                                                                     \
     do {                                                                                           \
         double strands[STRANDS] = {0};                                                             \
-        int64_t done = 0;                                                                          \
-        for (; done + STRANDS <= (n); done += STRANDS)                                             \
-            for (int64_t i = done; i < done + STRANDS; i++) strands[i - done] += (term);           \
-        fold_strands(strands);                                                                     \
-        for (int64_t i = done; i < (n); i++) strands[0] += (term);                                 \
+        ADD_TO_STRANDS(strands, i, 0, n, term);                                                    \
         (total) += sum_strands(strands);                                                           \
     } while (0)
 
+/* Magnitudes cannot cancel, so each strand first adds eight in single precision. */
+#define SHORT_SUMS (8 * STRANDS)
 KERNEL double sum_absolute(const float *x, int64_t n) {
-    double total = 0;
-    SUM(total, i, n, (double)fabsf(x[i]));
-    return total;
+    double strands[STRANDS] = {0};
+    for (int64_t first = 0; first < n; first += SHORT_SUMS) {
+        const int64_t end = n - first < SHORT_SUMS ? n : first + SHORT_SUMS;
+        float sums[STRANDS] = {0};
+        ADD_TO_STRANDS(sums, i, first, end, fabsf(x[i]));
+        for (int k = 0; k < STRANDS; k++) strands[k] += sums[k];
+    }
+    return sum_strands(strands);
 }
 
 KERNEL double dot(const float *x, const float *y, int64_t n) {
@@ -112,34 +125,20 @@ KERNEL float *append(float *end, flags where, floats values) {
     return end;
 }
 
-typedef struct {
-    ints above, from_high, from_low;
-    float *first, *end; /* of the magnitudes between */
-} counts;
-
-KERNEL counts start_tally(float *between, const double *totals) {
-    float *first = between + (int64_t)totals[BETWEEN];
-    return (counts){.first = first, .end = first};
-}
-
-SPECIALISED void count_sizes(counts *c, floats size, floats low, floats high) {
-    flags from_high = at_least(size, high);
-    c->above = count_where(greater(size, high), c->above);
-    c->from_high = count_where(from_high, c->from_high);
-    c->from_low = count_where(at_least(size, low), c->from_low);
-    c->end = append(c->end, greater(size, low) & ~from_high, size);
-}
-
-KERNEL void end_tally(const counts *c, double *totals) {
-    totals[ABOVE] += sum_lanes(c->above);
-    totals[AT_HIGH] += sum_lanes(c->from_high - c->above);
-    totals[BETWEEN] += c->end - c->first;
-    totals[AT_LOW] += sum_lanes(c->from_low - c->from_high) - (c->end - c->first);
-}
-
 KERNEL void tally(float *x, float low, float high, float *between, double *totals, int64_t n) {
-    for (int64_t i = n; i % LANES; i++) x[i] = NAN; /* the padding then fails every comparison */
-    counts c = start_tally(between, totals);
-    EACH_VECTOR(i, n) count_sizes(&c, magnitude(AT(x, i)), all(low), all(high));
-    end_tally(&c, totals);
+    *(loose_floats *)(x + n) = all(NAN); /* the padding then fails every comparison */
+    float *const first = between + (int64_t)totals[BETWEEN], *end = first;
+    ints over = {0}, from_high = {0}, from_low = {0};
+    for (int64_t i = 0; i < n; i += LANES) {
+        floats size = magnitude(AT(x, i));
+        flags is_high = at_least(size, all(high));
+        over = count_where(greater(size, all(high)), over);
+        from_high = count_where(is_high, from_high);
+        from_low = count_where(at_least(size, all(low)), from_low);
+        end = append(end, greater(size, all(low)) & ~is_high, size);
+    }
+    totals[ABOVE] += sum_lanes(over);
+    totals[AT_HIGH] += sum_lanes(from_high - over);
+    totals[BETWEEN] += end - first;
+    totals[AT_LOW] += sum_lanes(from_low - from_high) - (end - first);
 }

@@ -38,6 +38,8 @@ KERNEL floats add_where(flags where, floats sum, floats x) {
 KERNEL ints count_where(flags where, ints count) {
     return (ints)_mm512_mask_sub_epi32((__m512i)count, where, (__m512i)count, (__m512i)all_ints(-1));
 }
+KERNEL ints larger(ints x, ints y) { return (ints)_mm512_max_epi32((__m512i)x, (__m512i)y); }
+KERNEL int any(flags where) { return where != 0; }
 #else
 typedef ints flags;
 KERNEL flags greater(floats x, floats y) { return x > y; }
@@ -50,7 +52,18 @@ KERNEL floats pick(flags where, floats x, floats y) {
 }
 KERNEL floats add_where(flags where, floats sum, floats x) { return sum + only(where, x); }
 KERNEL ints count_where(flags where, ints count) { return count - where; }
+KERNEL ints larger(ints x, ints y) {
+    for (int lane = 0; lane < LANES; lane++) x[lane] = x[lane] > y[lane] ? x[lane] : y[lane];
+    return x;
+}
+KERNEL int any(flags where) {
+    int32_t found = 0;
+    for (int lane = 0; lane < LANES; lane++) found |= where[lane];
+    return found != 0;
+}
 #endif
+
+KERNEL int is_finite(floats x) { return !any(~equal(x * 0, all(0))); }
 
 KERNEL ints lane_numbers(void) {
     ints lanes = {0};

@@ -1,0 +1,84 @@
+/* Steps that keep elements at random. reference.py has the same definitions. */
+
+/* 31 random bits for a position, or for a vector of them. `mix` is linear, so a loop can step it. */
+#define MIX(position) ((position) * 0x9E3779B1u)
+#define HASH(mixed, first_key, second_key)                                                         \
+    ({                                                                                             \
+        __auto_type bits = (mixed) + (first_key);                                                  \
+        bits = (bits ^ bits >> 16) * 0x21F0AAADu ^ (second_key);                                   \
+        bits = (bits ^ bits >> 15) * 0x735A2D97u;                                                  \
+        (bits ^ bits >> 15) >> 1;                                                                  \
+    })
+
+/* An element's die is the product of two odd numbers: a fixed one for its place in a run, and a
+   hash of the run. The second table has each two vectors' even places, and then their odd ones. */
+#define DRAW_RUN 1024
+static uint32_t factors[2][DRAW_RUN + LANES] __attribute__((aligned(64)));
+
+__attribute__((constructor)) static void list_factors(void) {
+    for (uint32_t place = 0; place < DRAW_RUN; place++) {
+        uint32_t within = place % (2 * LANES), apart = place - within + within / 2 + within % 2 * LANES;
+        factors[0][place] = factors[1][apart] = HASH(MIX(place), 0, 0) * 2 + 1;
+    }
+}
+
+/* Both have their top bit flipped, as only signed comparisons are quick everywhere. */
+typedef struct {
+    uint32_t factor;
+    int32_t limit;
+} roll;
+
+KERNEL roll roll_at(const double *numbers, int64_t position) {
+    uint32_t hash = HASH(MIX((uint32_t)(position / DRAW_RUN)), (uint32_t)numbers[1], (uint32_t)numbers[2]);
+    return (roll){(hash * 2 + 1) ^ 0x80000000u, (int32_t)((uint32_t)numbers[0] * 2 ^ 0x80000000u)};
+}
+
+KERNEL flags is_drawn(roll r, const uint32_t *own_factors) {
+    return above(all_ints(r.limit), (ints)(*(const loose_words *)own_factors * r.factor));
+}
+
+KERNEL void draw(float *restrict out, const float *x, const double *numbers, int64_t start, int64_t n) {
+    for (int64_t first = -(start % DRAW_RUN); first < n; first += DRAW_RUN) {
+        const roll r = roll_at(numbers, start + first);
+        for (int64_t i = first < 0 ? 0 : first; i < n && i < first + DRAW_RUN; i += LANES)
+            *(loose_floats *)(out + i) = only(is_drawn(r, factors[0] + (i - first)), *(const loose_floats *)(x + i));
+    }
+}
+
+KERNEL words mixed_from(int64_t first) { return MIX((words)lane_numbers() + (uint32_t)first); }
+
+/* Each element meets a random rival from its line, and draws against the higher limit if it is
+   the larger. Its chance of that is its scaled rank, so no line needs sorting. A run of neighbours
+   shares the shift to its rivals, so that they are read together. */
+#define RIVALS_RUN 16
+KERNEL void ranked_draw(float *restrict out, const float *x, const double *numbers, int64_t start,
+                        int64_t n, int32_t row) {
+    const floats low = (floats)all_ints((int32_t)numbers[0]), high = (floats)all_ints((int32_t)numbers[1]);
+    const uint32_t first_key = (uint32_t)numbers[2], second_key = (uint32_t)numbers[3];
+    const int32_t stride = (int32_t)numbers[4];
+    const uint64_t others = row / stride - 1;
+    for (int64_t first = 0; first < n; first += row) {
+        const float *line = x + first;
+        words mixed = mixed_from(start + first);
+        for (int32_t done = 0; done < row; done += LANES * RIVALS_RUN) {
+            words runs = (words)lane_numbers() * RIVALS_RUN + (uint32_t)(start + first + done);
+            const ints shifts = (ints)HASH(MIX(runs), second_key, first_key);
+            for (int32_t i = done; i < row && i < done + LANES * RIVALS_RUN; i += LANES) {
+                int32_t rival = i + stride * (1 + (int32_t)(shifts[(i - done) / RIVALS_RUN] * others >> 31));
+                int32_t wraps = rival >= row;
+                rival -= wraps ? row : 0;
+                floats theirs = *(const loose_floats *)(line + rival);
+                ints lies_before = all_ints(wraps);
+                for (int32_t lane = row - rival; lane < LANES && lane < row - i; lane++)
+                    theirs[lane] = line[rival + lane - row], lies_before[lane] = 1;
+                /* Among equal magnitudes, the earlier wins. Past the line's end, lanes write
+                   where the next line will, or to the padding. */
+                floats value = *(const loose_floats *)(line + i);
+                flags wins = above((ints)magnitude(value) - lies_before, (ints)magnitude(theirs) - 1);
+                flags stays = above((ints)pick(wins, high, low), (ints)HASH(mixed, first_key, second_key));
+                *(loose_floats *)(out + first + i) = only(stays, value);
+                mixed += MIX((uint32_t)LANES);
+            }
+        }
+    }
+}
