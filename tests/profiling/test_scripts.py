@@ -15,6 +15,8 @@ import weightsmith as ws
 from profiles import rows
 from weightsmith.profilers.scripts import hooks
 from weightsmith.profilers.scripts.launching import launch
+from weightsmith.profilers.scripts.stacks import StackSamples
+from weightsmith.profiling.timeline import Timeline
 
 PROFILE = [sys.executable, "-m", "weightsmith", "profile", "--out", "out"]
 
@@ -263,7 +265,7 @@ def fetch_ahead():
         time.sleep(0.06)
         ready.put(batch)
 
-model, ready = torch.nn.Linear(1, 1), queue.Queue()
+model, ready, results = torch.nn.Linear(1, 1), queue.Queue(), []
 optimizer = Search(model.parameters(), {})
 threading.Thread(target=fetch_ahead).start()
 for _ in range(20):
@@ -272,8 +274,9 @@ for _ in range(20):
     log_sinkhorn()
     model.train()
     model(x).sum().backward()
-    print(optimizer.step(lambda scale: scale), end="")
-print(optimizer.step(model))
+    results.append(optimizer.step(lambda scale: scale))
+results.append(optimizer.step(model))
+print(*results, sep="")  # only now: in the loop it would be logging, whenever a sample met it
 """
 
 
@@ -286,6 +289,15 @@ def test_an_unusual_script_runs_as_it_is_and_is_not_misread(tmp_path):
     assert "logging" not in profile.causes
     assert "evaluation" not in profile.focus.cadences
     assert "that is mostly script.py:21." in done.stderr
+
+
+@pytest.mark.parametrize(("seen", "share"), [(1, None), (2, 0.05)])
+def test_one_sample_of_the_stack_makes_no_cause(seen, share):
+    samples, track = StackSamples(), Timeline(lambda: None).track()
+    for step, kind in enumerate(["logging"] * seen + ["forward"] * (40 - seen)):
+        samples.count(track, kind, time.perf_counter(), step)
+    shares = samples.shares(40)
+    assert (shares.get("logging"), sum(shares.values())) == (share, pytest.approx(1))
 
 
 def test_the_hooks_on_our_own_trainer_name_what_exists():

@@ -118,6 +118,9 @@ class StackSamples:
         counts = self._counts + (self._pending if self._step < steps or not steps else Counter())
         if (total := counts.total()) < _LEAST_SAMPLES:
             return {}
+        for cause in CAUSES:  # one sample may meet the briefest call, and so measures nothing
+            if counts[cause] == 1:
+                counts[PYTHON] += counts.pop(cause)
         lines = [name for name, _ in counts.most_common() if name not in (*CAUSES, FORWARD, PYTHON)]
         for name in lines[_SHOWN_LINES:]:
             counts["other lines"] += counts.pop(name)
