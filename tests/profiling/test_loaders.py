@@ -232,6 +232,21 @@ def test_padding_is_read_from_the_mask_or_from_the_ends_of_rows():
     assert "50% of the tokens in train's batches are padding" in profiler.summary()
 
 
+@pytest.mark.parametrize("is_grouped", [False, True])
+def test_a_loader_that_the_trainer_groups_by_length_is_not_told_to(is_grouped):
+    from accelerate.data_loader import BatchSamplerShard
+    from transformers.trainer_pt_utils import LengthGroupedSampler
+
+    lengths = [20, 5, 5, 5]
+    data = [{"attention_mask": torch.arange(20) < n} for n in lengths]
+    order = LengthGroupedSampler(4, lengths=lengths) if is_grouped else range(4)
+    batches = BatchSamplerShard(torch.utils.data.BatchSampler(order, 4, drop_last=False))
+    profiler = ws.Profiler()
+    list(profiler.loader(DataLoader(data, batch_sampler=batches)))
+    assert profiler.result().focus.loaders[0].padding == 45 / 80
+    assert ("Batch by length" in profiler.summary()) != is_grouped
+
+
 def test_a_fault_in_the_profiler_is_only_noted(monkeypatch):
     monkeypatch.setattr("weightsmith.profiling.fetches.usage", lambda: 1 / 0)
     monkeypatch.setattr("weightsmith.profiling.passes.usage", lambda: 1 / 0)

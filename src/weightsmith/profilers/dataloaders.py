@@ -10,6 +10,7 @@ import functools
 import marshal
 import multiprocessing
 import os
+import re
 import socket
 import sys
 import weakref
@@ -21,6 +22,7 @@ from weightsmith.profiling.faults import guarded, leave_out_frame
 from weightsmith.profiling.fetches import COLLATION, Cost, FetchTimer
 from weightsmith.profiling.passes import Pass
 
+_BY_LENGTH = re.compile("Length|Bucket")
 _LARGEST_MESSAGE = 1 << 14
 _MOST_SAMPLES_TIMED = 512  # in each batch. Those of larger ones are timed now and then.
 
@@ -70,6 +72,7 @@ class Probe:
             start_method=start_method(loader.multiprocessing_context),
             splits_itself=isinstance(dataset, sys.modules["torch.utils.data"].IterableDataset),
             batch_size=_batch_size(loader),
+            is_grouped=_groups_by_length(loader),
         )
         each.log.describe = functools.partial(_sample_name, weakref.ref(loader))
         if not loader.num_workers:
@@ -100,6 +103,14 @@ class Probe:
 def _batch_size(loader: Any) -> int | None:
     size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
     return size if type(size) is int else None
+
+
+def _groups_by_length(part: Any, depth: int = 3) -> bool:
+    """By a sampler's name, as the Trainer's `LengthGroupedSampler`. Accelerate wraps samplers."""
+    inner = (getattr(part, name, None) for name in ("sampler", "batch_sampler"))
+    return depth > 0 and any(
+        _BY_LENGTH.search(type(x).__name__) or _groups_by_length(x, depth - 1) for x in inner
+    )
 
 
 def _start_worker(out: socket.socket, own: Callable[[int], None] | None, number: int) -> None:
