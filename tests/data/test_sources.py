@@ -248,3 +248,27 @@ def test_one_table_gives_three_splits_and_its_id_is_no_feature(tmp_path):
         ws.train(model={"type": "mlp", "sizes": [2, 2]}, task=task, out=tmp_path, quiet=True)
     with pytest.raises(ws.InputError, match="nothing to train on"):
         ws.Classification(rows, valid_fraction=0.5, test_fraction=0.5)
+
+
+@pytest.mark.parametrize(
+    "pair",
+    [
+        lambda x, y: (x, y),
+        lambda x, y: (x.double().numpy(), y.int().numpy()),
+        lambda x, y: (x.flip(0).numpy()[::-1], y.tolist()),
+        lambda x, y: (x.numpy(), np.array(["a", "b", "c"])[y]),
+        lambda x, y: (pandas.DataFrame(x.numpy()), pandas.Series(y.numpy())),
+        lambda x, y: {"train": (x.numpy(), y.numpy())},
+    ],
+    ids=["tensors", "arrays", "backwards", "names", "pandas", "splits"],
+)
+def test_a_pair_of_inputs_and_targets_trains_as_its_rows_do(pair, tmp_path):
+    runs.train(tmp_path / "rows", task={"data": list(runs.points()), "valid_fraction": 0.25})
+    data = pair(*runs.points().tensors)
+    runs.train(tmp_path / "pair", task={"data": data, "valid_fraction": 0.25})
+    assert runs.weights(tmp_path / "pair") == runs.weights(tmp_path / "rows")
+
+
+def test_a_pair_needs_a_target_for_each_input():
+    with pytest.raises(ws.InputError, match="a pair of 5 inputs and 4 targets"):
+        ws.Regression((np.ones((5, 2)), np.ones(4)))

@@ -111,8 +111,38 @@ class Splits:
 
 
 def _rows(data: Any) -> Any:
-    """A pandas table is indexed by column, so it is taken as its rows."""
-    return data.to_dict("records") if hasattr(data, "iloc") and hasattr(data, "columns") else data
+    """A pandas table, and a pair of inputs and targets, are indexed by column and not by sample."""
+    if hasattr(data, "iloc") and hasattr(data, "columns"):
+        return data.to_dict("records")
+    if type(data) is tuple and len(data) == 2 and any(getattr(x, "ndim", 0) for x in data):
+        return _paired(*map(_tensor_or_list, data))
+    return data
+
+
+def _paired(inputs: Any, targets: Any) -> Any:
+    if len(inputs) != len(targets):
+        raise InputError(
+            f"The data is a pair of {len(inputs):,} inputs and {len(targets):,} targets. Give each "
+            "input one target."
+        )
+    if isinstance(inputs, torch.Tensor) and isinstance(targets, torch.Tensor):
+        return torch.utils.data.TensorDataset(inputs, targets)
+    return list(zip(inputs, targets, strict=True))
+
+
+def _tensor_or_list(values: Any) -> Any:
+    if isinstance(values, torch.Tensor) and values.ndim:
+        return values.detach()
+    if isinstance(values, list | tuple | range):
+        return values
+    if not (array := np.asarray(values)).ndim:
+        raise InputError(
+            f"Inputs and targets are arrays, tensors or lists, not a {type(values).__name__}."
+        )
+    if array.dtype.kind not in "biuf":
+        return array.tolist()
+    # torch takes neither an array that is read-only nor one that runs backwards.
+    return torch.from_numpy(np.require(array, requirements=["C", "W"]))
 
 
 class Part:
