@@ -198,13 +198,36 @@ def test_a_bad_sample_ends_the_run_unless_tolerated(workers, tmp_path):
         seen(tmp_path / "c", Failing(8, [1, 3, 5]), train=tolerant)
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_fault_in_the_tasks_own_code_is_not_blamed_on_the_data(workers, tmp_path):
+    class Misspelt(Recorder):
+        def prepare(self, sample, phase):
+            return sample["numbr"]
+
+    task, line = Misspelt([{"number": 1}] * 8), Misspelt.prepare.__code__.co_firstlineno + 1
+    with pytest.raises(ws.InputError, match=r"^The task failed to prepare sample \d: ") as raised:
+        runs.train(tmp_path / "a", f"loaders.train.num_workers={workers}", task=task)
+    cause = f"KeyError: 'numbr' ({__file__}, line {line}). The sample has 'number'. Mend the task's"
+    assert cause in str(raised.value)
+    assert workers or isinstance(raised.value.__cause__, KeyError)
+    with pytest.raises(ws.InputError, match=r"over the budget.*The task failed to prepare it: Key"):
+        runs.train(tmp_path / "b", "loaders.train.bad_samples={budget: 1, retries: 0}", task=task)
+
+
+def test_a_fault_in_the_tasks_length_is_raised(tmp_path):
+    (task := Recorder(range(8))).length = {}.__getitem__
+    with pytest.raises(KeyError):
+        runs.train(tmp_path, "loaders.train.group_by_length=true", task=task)
+
+
 def test_a_passing_failure_is_retried_with_longer_waits(tmp_path, monkeypatch):
     monkeypatch.setattr(fetching.time, "sleep", (waits := []).append)
     found = seen(tmp_path, Failing(4, [2], times=3), train={"bad_samples": {"retries": 3}})
     assert (sorted(flat(found["train"])), waits) == ([0, 1, 2, 3], [0.1, 0.2, 0.4])
 
 
-def test_a_hanging_worker_times_out_and_is_ended(tmp_path):
+def test_a_hanging_worker_times_out_and_is_ended(tmp_path, monkeypatch):
+    monkeypatch.setattr("torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL", 0.1)  # its wait to join
     hanging = {"num_workers": 1, "timeout": 0.2, "collate": lambda samples: time.sleep(600)}
     with pytest.raises(ws.WeightsmithError, match=r"No batch came from the workers for 0\.2 s"):
         seen(tmp_path, range(4), train=hanging)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ import torch
 from weightsmith.data.randomness import HeldGenerators, derive, seed_host
 from weightsmith.data.settings import Tolerance
 from weightsmith.data.splits import sample_id
-from weightsmith.errors import InputError
+from weightsmith.errors import InputError, listing
 from weightsmith.profiling.fetches import COLLATION, PREPARING, Cost, FetchTimer
 
 TOLERANCE_ADVICE = ", or let the loader go on past a few with `bad_samples: {budget: 10}`."
@@ -92,7 +92,7 @@ class Fetcher:
             if seeds_each:
                 seed(first + slot)
             try:
-                samples.append(read(index) if prepare is None else prepare(read(index)))
+                samples.append(_loaded(read, prepare, index))
             except Exception as error:  # noqa: BLE001 - a data set may raise anything
                 samples += self._recovered(read, index, first + slot, error, bad)
             ticks.append(clock())
@@ -111,9 +111,14 @@ class Fetcher:
     ) -> list[Any]:
         """The sample on another try, or one in its place, or none."""
         if (tolerance := self.tolerance) is None:
+            name = sample_id(self.dataset, index)
+            if isinstance(error, _PreparingError):
+                raise InputError(
+                    f"The task failed to prepare {name}: {error} Mend the task's `prepare` or its "
+                    "transforms. If only this sample is at fault, remove it" + TOLERANCE_ADVICE
+                ) from error.__cause__
             raise InputError(
-                f"Cannot load {sample_id(self.dataset, index)}: {_cause(error)} Mend or remove it"
-                + TOLERANCE_ADVICE
+                f"Cannot load {name}: {_cause(error)} Mend or remove it" + TOLERANCE_ADVICE
             ) from error
         # The budget is kept by the main process. This bound only ends a hopeless search.
         for substitution in range(tolerance.budget + 2):
@@ -123,7 +128,7 @@ class Fetcher:
                 time.sleep(attempt and tolerance.backoff_seconds * 2 ** (attempt - 1))
                 torch.default_generator.manual_seed(key)
                 try:
-                    return [read(index) if self.prepare is None else self.prepare(read(index))]
+                    return [_loaded(read, self.prepare, index)]
                 except Exception as again:  # noqa: BLE001
                     error = again
             bad[sample_id(self.dataset, index)] = _cause(error)
@@ -133,6 +138,22 @@ class Fetcher:
         return []
 
 
+class _PreparingError(Exception):
+    """The sample was read, and then the task's code raised."""
+
+
+def _loaded(read: Callable[[int], Any], prepare: Callable[[Any], Any] | None, index: int) -> Any:
+    sample = read(index)
+    try:
+        return sample if prepare is None else prepare(sample)
+    except InputError:  # a verdict on the sample
+        raise
+    except Exception as error:
+        lacks_key = isinstance(error, KeyError) and isinstance(sample, Mapping)
+        keys = f" The sample has {listing(map(repr, sample), 12)}." if lacks_key else ""
+        raise _PreparingError(_cause(error) + keys) from error
+
+
 def _by_position(job: Job) -> Callable[[int], Any]:
     return dict(zip(job.indices, job.samples or (), strict=True)).__getitem__
 
@@ -140,6 +161,8 @@ def _by_position(job: Job) -> Callable[[int], Any]:
 def _cause(error: Exception) -> str:
     if isinstance(error, InputError):
         return str(error)
+    if isinstance(error, _PreparingError):
+        return f"The task failed to prepare it: {error}"
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if not _is_installed(frame.filename)]
     place = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""

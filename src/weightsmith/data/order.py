@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -89,14 +90,14 @@ class Order:
     @cached_property
     def _lengths(self) -> Indices:
         def length(index: int) -> int:
-            try:
+            with suppress(Exception):  # a bad sample is reported when its batch is loaded
                 return self._length_of(self._dataset[index])
-            except Exception:  # noqa: BLE001 - it is reported when its batch is loaded
-                return 0
+            return 0
 
         seed_host(derive(self._seed, Stream.ORDER))
         lengths = np.array([length(index) for index in range(len(self._dataset))])
         if not lengths.any():
+            self._length_of(self._dataset[0])  # a fault in the task's `length` shows itself
             warn(
                 "`group_by_length` has no effect, as no sample has a length. Remove it, or define "
                 "the task's `length`."
