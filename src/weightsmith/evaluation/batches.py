@@ -62,7 +62,7 @@ class Prepared:
     def sample(self) -> Any:
         """A small batch. Data that is in memory is read through, so that a bad row shows now."""
         self._tokenise()
-        if self._kept is None and is_in_memory(self._dataset) and not self._task.inputs.processor:
+        if self._kept is None and is_in_memory(self._dataset) and not self._task._inputs.processor:
             deque(self, maxlen=0)
         small = self._settings.model_copy(update={"batch_size": 2, "num_workers": 0})
         with closing(self._read(small)) as batches:
@@ -77,7 +77,7 @@ class Prepared:
         alike: dict[Any, list[Any]] = {}
         for sample in self._samples():
             (group := alike.setdefault(shape := _shape(sample), [])).append(sample)
-            is_text = self._task.inputs.tokenizer is not None
+            is_text = self._task._inputs.tokenizer is not None
             if len(group) == size or (is_text and len(group) * _tokens(sample) >= BATCH_TOKENS):
                 yield self._task.collate(alike.pop(shape))
         yield from map(self._task.collate, alike.values())
@@ -87,7 +87,7 @@ class Prepared:
         return itertools.chain.from_iterable(self._read(self._settings.model_copy(update=unjoined)))
 
     def _tokenise(self) -> None:
-        is_text = self._task.inputs.tokenizer is not None and not self._settings.collate
+        is_text = self._task._inputs.tokenizer is not None and not self._settings.collate
         if self._kept is None and is_text:
             self._kept = self._by_length()
 

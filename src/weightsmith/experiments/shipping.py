@@ -30,7 +30,9 @@ def files_for_use(experiment: Experiment, heads: Heads) -> dict[str, bytes]:
     for name, setup in bench.tasks.items():
         declared = experiment.config.tasks[name].task
         steps = (
-            setup.task.preprocess if declared.is_live else described(declared).get("preprocess", ())
+            setup.task._preprocess
+            if declared.is_live
+            else described(declared).get("preprocess", ())
         )
         labels = getattr(heads[name] or bench.scorer.wanted(name), "labels", None)
         uses[name] = TaskUse(labels=labels, preprocess=described(steps), **setup.task._use())

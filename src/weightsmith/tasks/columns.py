@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -96,6 +97,27 @@ def field(sample: Any, key: Key) -> Any:
         value = None
     if value is None:
         raise InputError(f"It has no value for {key!r}.")
+    return value
+
+
+def number_in(sample: Any, key: Key) -> float:
+    try:
+        number = float(value := field(sample, key))
+    except InputError:
+        raise
+    except (TypeError, ValueError):
+        number = math.nan
+    if not math.isfinite(number):
+        raise InputError(
+            f"Its {key!r} is {value!r:.40}, not a number. For text, use a text model; to leave a "
+            "column out, name the others as the task's `input`."
+        )
+    return number
+
+
+def text_in(sample: Any, key: Key) -> str:
+    if not isinstance(value := field(sample, key), str):
+        raise InputError(f"Its {key!r} is {value!r:.40}, not a text.")
     return value
 
 

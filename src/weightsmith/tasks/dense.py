@@ -40,7 +40,7 @@ class Dense(Task):
         **options: Any,
     ) -> None:
         super().__init__(data, **options)
-        for each in *self.transforms, *self.preprocess:
+        for each in *self._transforms, *self._preprocess:
             inner = getattr(each, "func", each)
             if _MOVES_PIXELS.search(name := getattr(inner, "__name__", type(inner).__name__)):
                 raise InputError(f"{name} would move the image, but not its target. Remove it.")
@@ -54,7 +54,7 @@ class Dense(Task):
         target = self._checked(_as_map(field(sample, self._target_keys[0])))
         if self._size:
             target = _nearest(target[None], self._size)[0]
-        return self.inputs(self.transformed(image, phase)), target
+        return self._inputs(self._transformed(image, phase)), target
 
     def collate(self, samples: Sequence[Any]) -> Any:
         if len({tuple(target.shape) for _, target in samples}) > 1:

@@ -15,17 +15,20 @@ from weightsmith.config.blocks import Names
 from weightsmith.data import DATASETS
 from weightsmith.data.collation import IGNORED
 from weightsmith.data.splits import Phase, Splits, is_stream, sample_id
-from weightsmith.errors import InputError, listing
+from weightsmith.errors import InputError
 from weightsmith.models.family import Family
 from weightsmith.tasks.chats import Stretch, messages_in, rendered
-from weightsmith.tasks.columns import Columns, Key, field
+from weightsmith.tasks.columns import Columns, Key, field, text_in
 from weightsmith.tasks.generation import decoded, written
+from weightsmith.tasks.next_tokens import labelled, sees_ahead
+from weightsmith.tasks.prompts import (
+    ANSWER_NAMES,
+    CHAT_NAMES,
+    PROMPT_NAMES,
+    causal_keys,
+    prompt_keys,
+)
 from weightsmith.tasks.task import Loss, Observing, Task
-
-_REQUEST_NAMES = ("instruction", "prompt", "question")
-_PROMPT_NAMES = (*_REQUEST_NAMES, "input", "source")
-_ANSWER_NAMES = ("completion", "target", "output", "response", "answer", "summary")
-_CHAT_NAMES = ("messages", "conversations", "conversation")
 
 
 class _Language(Task):
@@ -33,7 +36,7 @@ class _Language(Task):
     writes up to `max_new_tokens`, and its answer is cut at any of the texts in `until`."""
 
     data: Splits
-    inputs: Any
+    _inputs: Any
     _columns: Columns
     _input_keys: list[Key]
     _target_key: Key | None
@@ -76,9 +79,9 @@ class _Language(Task):
             *(self._question(ids[mask > 0].tolist(), own.tolist()) for ids, mask, own in rows),
             strict=True,
         )
-        texts = written(observing.model, self.inputs, prompts, self._max_new_tokens, self._until)
+        texts = written(observing.model, self._inputs, prompts, self._max_new_tokens, self._until)
         # Decoded tokens would lack what the tokenizer does not know, and what was cut off.
-        targets = batch.get("answer") or [decoded(self.inputs, tokens) for tokens in answers]
+        targets = batch.get("answer") or [decoded(self._inputs, tokens) for tokens in answers]
         return observed | {"prediction": texts, "target": targets}
 
     def _with_answer(self, prepared: dict[str, Any], sample: Any) -> dict[str, Any]:
@@ -88,7 +91,7 @@ class _Language(Task):
         return prepared if answer is None else prepared | {"answer": answer.strip()}
 
     def _answer(self, sample: Any) -> str | None:
-        return None if self._target_key is None else _text(sample, self._target_key)
+        return None if self._target_key is None else text_in(sample, self._target_key)
 
     def _use(self) -> dict[str, Any]:
         return super()._use() | {"max_new_tokens": self._max_new_tokens, "until": self._until}
@@ -101,7 +104,7 @@ class _Language(Task):
         super()._attach(family, device)
         config = getattr(family.module, "config", None)
         is_pair = isinstance(self, SequenceToSequence)
-        can_write = self.inputs.tokenizer is not None and hasattr(family.module, "generate")
+        can_write = self._inputs.tokenizer is not None and hasattr(family.module, "generate")
         if not can_write or getattr(config, "is_encoder_decoder", False) != is_pair:
             kind = "seq2seq_lm" if is_pair else "causal_lm"
             raise InputError(f"This task needs a model of the type {kind}, with its tokenizer.")
@@ -115,35 +118,8 @@ class _Language(Task):
         filled = [
             key for key in self._input_keys if not isinstance(sample, Mapping) or sample.get(key)
         ]
-        texts = [_text(sample, key) for key in filled or self._input_keys[:1]]
-        return str(self.transformed("\n\n".join(texts), phase))
-
-
-def _text(sample: Any, key: Key) -> str:
-    if not isinstance(value := field(sample, key), str):
-        raise InputError(f"Its {key!r} is {value!r:.40}, not a text.")
-    return value
-
-
-def _prompt_keys(
-    columns: Columns, given: str | list[str] | None, usual: Sequence[str]
-) -> list[Key]:
-    if given:
-        return columns.named(given)
-    found = [key for name in usual if (key := columns.usual([name])) is not None]
-    if found and str(found[0]).lower() in _REQUEST_NAMES:  # as in Alpaca, Dolly and Orca
-        parts = (
-            columns.usual([name])
-            for name in ("system", "system_prompt", str(found[0]), "context", "input")
-        )
-        return [key for key in parts if key is not None]
-    if len(found) > 1:
-        raise InputError(
-            f"Any of {listing(found)} may be the input. Name it as the task's `input`."
-        )
-    if not found:
-        raise columns.missing("input", usual)
-    return found
+        texts = [text_in(sample, key) for key in filled or self._input_keys[:1]]
+        return str(self._transformed("\n\n".join(texts), phase))
 
 
 class CausalLanguageModelling(_Language):
@@ -165,18 +141,10 @@ class CausalLanguageModelling(_Language):
     ) -> None:
         super().__init__(data, **options)
         self._columns = columns = Columns(self.data.first)
-        answer = columns.named(target)[0] if target else columns.usual(_ANSWER_NAMES)
-        if not input and not target and (whole := columns.usual(("input_ids", *_CHAT_NAMES))):
-            self._input_keys, answer = [whole], None
-        elif answer is None and not input and columns.usual(("prompt", "instruction")):
-            raise columns.missing("target", _ANSWER_NAMES)
-        else:
-            usual = ("text",) if answer is None else (*_PROMPT_NAMES, "text")
-            self._input_keys = _prompt_keys(columns, input, usual)
-        self._target_key = None if input and not target else answer
+        self._input_keys, self._target_key = causal_keys(columns, input, target)
         first = self._input_keys[0]
         self._is_tokenised = first == "input_ids"
-        is_list = isinstance(columns.sample[first], list) or first in _CHAT_NAMES
+        is_list = isinstance(columns.sample[first], list) or first in CHAT_NAMES
         self._is_chat = is_list and not self._is_tokenised
         self._masks_prompt = mask_prompt
         self._packs = pack
@@ -201,7 +169,7 @@ class CausalLanguageModelling(_Language):
             labels = torch.as_tensor(sample.get("labels", tokens))[unpadded].tolist()
         else:
             ids, labels = self._labelled(sample, phase)
-        ids, labels = ids[: self.inputs.max_tokens], labels[: self.inputs.max_tokens]
+        ids, labels = ids[: self._inputs.max_tokens], labels[: self._inputs.max_tokens]
         if all(label == IGNORED for label in labels[1:]):
             raise InputError(
                 f"It has nothing to predict within its first {len(ids)} tokens. If its prompt is "
@@ -242,47 +210,29 @@ class CausalLanguageModelling(_Language):
         return super()._use() | {"separator": self._separator * bool((answer or "")[:1].strip())}
 
     def _labelled(self, sample: Any, phase: Phase) -> tuple[list[int], list[int]]:
-        tokenizer = self.inputs.tokenizer
+        tokenizer = self._inputs.tokenizer
         answers: Sequence[Stretch]
         if self._is_chat:
             text, answers = rendered(tokenizer, self._messages(sample))
         else:
             prompt = self._prompt(sample, phase)
-            answer = _text(sample, self._target_key) if self._target_key else ""
+            answer = text_in(sample, self._target_key) if self._target_key else ""
             if answer[:1].strip() and prompt[-1:].strip():
                 prompt += self._separator
             text = prompt + answer
             answers = [(len(prompt) if self._target_key else 0, len(text))]
-        # As one text, since tokens may span the joint. A template writes its own special tokens.
-        encoded = tokenizer(
-            text, add_special_tokens=not self._is_chat, return_offsets_mapping=True, verbose=False
-        )
-        ids = list(encoded["input_ids"])
-        if "offset_mapping" not in encoded:
-            raise InputError(
-                "The tokenizer gives no offsets. Use its fast version, tokenizer.json."
-            )
-        counted = [
-            not self._masks_prompt or any(end > low and start < high for low, high in answers)
-            for start, end in encoded["offset_mapping"]
-        ]
-        if not self._is_chat and (end := tokenizer.eos_token_id) is not None:
-            kept = len(ids) - (ids[-1:] == [end])
-            ids, counted = [*ids[:kept], end], [*counted[:kept], True]
-        return ids, [
-            token if counts else IGNORED for token, counts in zip(ids, counted, strict=True)
-        ]
+        return labelled(tokenizer, text, answers if self._masks_prompt else None, self._is_chat)
 
     def _attach(self, family: Family, device: torch.device) -> None:
         super()._attach(family, device)
         with torch.inference_mode(False), torch.enable_grad():
-            sees_ahead = _sees_ahead(family.module, device)
-        if sees_ahead:
+            cheats = sees_ahead(family.module, device)
+        if cheats:
             raise InputError(
                 "This model sees the tokens that it should predict, as an encoder such as BERT "
                 "does. Use a decoder."
             )
-        if self._is_chat and not self.inputs.tokenizer.chat_template:
+        if self._is_chat and not self._inputs.tokenizer.chat_template:
             raise InputError(
                 "The data holds chats, but the tokenizer has no chat template. Use the model's "
                 "chat version, or name that version as the model's `tokenizer`."
@@ -304,22 +254,8 @@ class CausalLanguageModelling(_Language):
                 )
             except InputError as error:
                 raise InputError(f"Cannot load {sample_id(dataset, index)}: {error}") from error
-        blocks = torch.cat(texts).split(self.inputs.max_tokens)
+        blocks = torch.cat(texts).split(self._inputs.max_tokens)
         return [{"input_ids": block} for block in blocks if len(block) > 1]
-
-
-def _sees_ahead(model: torch.nn.Module, device: torch.device) -> bool:
-    """Whether the first position's output has a gradient at the second position's input."""
-    inputs = model.get_input_embeddings()(torch.tensor([[1, 2]], device=device)).detach()
-    hook = model.get_input_embeddings().register_forward_hook(
-        lambda *_: inputs.requires_grad_() * 1
-    )
-    try:
-        logits = model(input_ids=torch.tensor([[1, 2]], device=device), use_cache=False).logits
-    finally:
-        hook.remove()
-    (gradient,) = torch.autograd.grad(logits[0, 0].float().square().sum(), inputs)
-    return bool(gradient[0, 1].norm() > 1e-5 * gradient[0, 0].norm())
 
 
 class SequenceToSequence(_Language):
@@ -338,16 +274,16 @@ class SequenceToSequence(_Language):
     ) -> None:
         super().__init__(data, **options)
         self._columns = columns = Columns(self.data.first)
-        (self._target_key,) = columns.target(target, _ANSWER_NAMES)
-        self._input_keys = _prompt_keys(columns, input, (*_PROMPT_NAMES, "text"))
+        (self._target_key,) = columns.target(target, ANSWER_NAMES)
+        self._input_keys = prompt_keys(columns, input, (*PROMPT_NAMES, "text"))
         self._prefix = prefix
 
     def prepare(self, sample: Any, phase: Phase) -> Any:
-        source = self.inputs(self._prefix + self._prompt(sample, phase))
-        target = self.inputs.tokenizer(
-            text_target=_text(sample, self._target_key),
+        source = self._inputs(self._prefix + self._prompt(sample, phase))
+        target = self._inputs.tokenizer(
+            text_target=text_in(sample, self._target_key),
             truncation=True,
-            max_length=self.inputs.max_tokens,
+            max_length=self._inputs.max_tokens,
         )
         prepared = {key: source[key] for key in ("input_ids", "attention_mask")}
         return self._with_answer(prepared | {"labels": target["input_ids"]}, sample)

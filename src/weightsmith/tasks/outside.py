@@ -72,11 +72,11 @@ class LmEval(Task):
         from lm_eval import simple_evaluate
         from lm_eval.models.huggingface import HFLM
 
-        if self.inputs.tokenizer is None or not hasattr(model, "generate"):
+        if self._inputs.tokenizer is None or not hasattr(model, "generate"):
             raise InputError("lm-eval needs a model of the type causal_lm or seq2seq_lm.")
         logging.getLogger("lm_eval").setLevel(logging.ERROR)
         found = simple_evaluate(
-            HFLM(model, tokenizer=self.inputs.tokenizer, batch_size=self._batch_size),
+            HFLM(model, tokenizer=self._inputs.tokenizer, batch_size=self._batch_size),
             tasks=[self._name],
             task_manager=self._manager,
             bootstrap_iters=0,

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import itertools
-import math
 import re
-import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Annotated, Any
@@ -19,13 +17,13 @@ from weightsmith.config.components import build_block
 from weightsmith.data import DATASETS
 from weightsmith.data.splits import Phase, Splits, column, is_stream, sample_id
 from weightsmith.data.transforms import to_tensor
-from weightsmith.errors import InputError, listing, suggestion, warn
+from weightsmith.errors import InputError, listing, warn
 from weightsmith.models.family import Family, Inputs
 from weightsmith.models.heads import Head
 from weightsmith.tasks import LOSSES, losses
-from weightsmith.tasks.columns import Columns, Key, field
+from weightsmith.tasks.columns import Columns, Key, field, number_in
+from weightsmith.tasks.labels import Classes, label_of, labels_among
 from weightsmith.tasks.task import INPUT_NAMES, Loss, Observing, Task, logits_of
-from weightsmith.weights.naming import natural_order
 
 Criterion = Annotated[Callable[[Any, Any], Any], LOSSES]
 
@@ -51,14 +49,14 @@ class _Supervised(Task):
             raise InputError(
                 "A loss must be a mean, or a value for each sample. Remove `reduction`."
             )
-        self.criterion = None if loss is None else build_block(LOSSES, loss)
+        self._criterion = None if loss is None else build_block(LOSSES, loss)
         self._columns = columns = Columns(self.data.first)
         self._example = columns.sample
         self._target_keys = columns.target(target, _TARGET_NAMES)
         self._input_keys = columns.input(input, INPUT_NAMES, self._target_keys)
 
     def prepare(self, sample: Any, phase: Phase) -> Any:
-        return self.inputs(self.transformed(self._input(sample), phase)), self._target(sample)
+        return self._inputs(self._transformed(self._input(sample), phase)), self._target(sample)
 
     def forward(self, model: torch.nn.Module, batch: Any) -> Any:
         inputs = batch[0]
@@ -83,8 +81,8 @@ class _Supervised(Task):
     def _attach(self, family: Family, device: torch.device) -> None:
         super()._attach(family, device)
         self._check_scale()
-        if isinstance(self.criterion, torch.nn.Module):
-            self.criterion.to(device)
+        if isinstance(self._criterion, torch.nn.Module):
+            self._criterion.to(device)
 
     def _probe_rows(self, model: torch.nn.Module, batch: Any) -> tuple[Any, Any]:
         return self.forward(model, batch), batch[1]
@@ -95,7 +93,7 @@ class _Supervised(Task):
         )
 
     def _check_scale(self) -> None:
-        if len(self._input_keys) < 2 or self.preprocess or self.inputs.tokenizer is not None:
+        if len(self._input_keys) < 2 or self._preprocess or self._inputs.tokenizer is not None:
             return
         with suppress(InputError):  # the loader says which sample is at fault
             sizes = self._input(self._example).abs().tolist()
@@ -107,38 +105,23 @@ class _Supervised(Task):
 
     def _input(self, sample: Any) -> Any:
         if len(self._input_keys) > 1:
-            if self.inputs.tokenizer is not None:
+            if self._inputs.tokenizer is not None:
                 return tuple(field(sample, key) for key in self._input_keys)
-            return torch.tensor([_number(sample, key) for key in self._input_keys])
+            return torch.tensor([number_in(sample, key) for key in self._input_keys])
         value = field(sample, self._input_keys[0])
         if isinstance(value, np.ndarray):
             value = torch.as_tensor(value)
         if isinstance(value, torch.Tensor):
             # Other integers may be ids for an embedding.
             return to_tensor(value) if value.dtype in (torch.uint8, torch.float64) else value
-        if self.inputs.tokenizer is not None or not isinstance(value, str | float | int | list):
+        if self._inputs.tokenizer is not None or not isinstance(value, str | float | int | list):
             return value
         return to_tensor(
-            value if isinstance(value, list) else [_number(sample, self._input_keys[0])]
+            value if isinstance(value, list) else [number_in(sample, self._input_keys[0])]
         )
 
     def _target(self, sample: Any) -> Any:
         raise NotImplementedError
-
-
-def _number(sample: Any, key: Key) -> float:
-    try:
-        number = float(value := field(sample, key))
-    except InputError:
-        raise
-    except (TypeError, ValueError):
-        number = math.nan
-    if not math.isfinite(number):
-        raise InputError(
-            f"Its {key!r} is {value!r:.40}, not a number. For text, use a text model; to leave a "
-            "column out, name the others as the task's `input`."
-        )
-    return number
 
 
 class Classification(_Supervised):
@@ -159,27 +142,31 @@ class Classification(_Supervised):
     ) -> None:
         super().__init__(data, **options)
         self._prompts = (prompts,) if isinstance(prompts, str) else prompts
-        self._class_names = {_label(label): name for label, name in (class_names or {}).items()}
+        self._class_names = {label_of(label): name for label, name in (class_names or {}).items()}
         if not self._prompts or not all("{}" in prompt for prompt in self._prompts):
             raise InputError("Each of the `prompts` needs a {} for the class's name.")
         if len(self._target_keys) > 1:
             raise InputError("Classification has one `target` column. Name only that.")
         train = self.data.first
-        classes = [_label(name) for name in getattr(train, "classes", None) or ()]
-        given = [_label(name) for name in labels or ()]
-        # The names that whole numbers in the data stand for, whatever order the model has.
-        self._places = classes or ([] if any(map(str.isdecimal, given)) else given)
+        classes = [label_of(name) for name in getattr(train, "classes", None) or ()]
+        given = [label_of(name) for name in labels or ()]
+        places = classes or ([] if any(map(str.isdecimal, given)) else given)
         values = (
             None if given or classes or is_stream(train) else column(train, self._target_keys[0])
         )
-        self._set_labels(given or classes or _labels_among(values or ()))
+        self._classes = Classes(given or classes or labels_among(values or ()), places)
         if values and not self.labels:
             raise InputError(
                 f"{sample_id(train, 0)} has no label, and nor has any other. Add them."
             )
 
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """The classes, in the order of the model's outputs."""
+        return self._classes.names
+
     def _check_shape(self, output: Any) -> None:
-        if output.ndim == 3 and self.inputs.tokenizer is not None:
+        if output.ndim == 3 and self._inputs.tokenizer is not None:
             raise InputError("This model predicts tokens. Use sequence_classifier or text_encoder.")
         if output.ndim != 2 or output.shape[1] < max(2, len(self.labels)):
             raise InputError(
@@ -191,7 +178,7 @@ class Classification(_Supervised):
     def loss(self, output: Any, batch: Any) -> Loss:
         self._check_shape(output)
         try:
-            return (self.criterion or losses.cross_entropy)(output.float(), batch[1])
+            return (self._criterion or losses.cross_entropy)(output.float(), batch[1])
         except IndexError as error:
             raise InputError(
                 f"{error} The model has {output.shape[1]} outputs. Add more."
@@ -201,7 +188,7 @@ class Classification(_Supervised):
         return {"accuracy": output.argmax(-1) == batch[1]}
 
     def weight(self, batch: Any) -> float:
-        weights = getattr(self.criterion, "weight", None)
+        weights = getattr(self._criterion, "weight", None)
         if weights is None:
             return super().weight(batch)
         return float(weights.cpu()[batch[1].cpu()].sum())  # what torch divides by
@@ -210,7 +197,8 @@ class Classification(_Supervised):
         if is_needed and not self.labels:
             if is_stream(train := self.data.first):
                 raise InputError("A stream does not tell its classes. List them as `labels`.")
-            self._set_labels(_labels_among(_loadable(train, self._target_keys[0])))
+            found = labels_among(_loadable(train, self._target_keys[0]))
+            self._classes = self._classes.renamed(found)
         for label in self._class_names.keys() - set(self.labels):
             raise InputError(f"`class_names`: {unknown('label', label, self.labels)}")
         names = (self._class_names.get(label, label.replace("_", " ")) for label in self.labels)
@@ -221,17 +209,15 @@ class Classification(_Supervised):
         self._check_shape(output)
         predicted = output.argmax(-1)
         if observing.labels and tuple(observing.labels) != self.labels:
-            others = itertools.count(len(self.labels))
-            ours = [
-                self._numbers[x] if x in self._numbers else next(others) for x in observing.labels
-            ]
+            known, others = self._classes.numbers, itertools.count(len(self.labels))
+            ours = [known[x] if x in known else next(others) for x in observing.labels]
             predicted = torch.tensor(ours)[predicted.cpu()]
         return {"prediction": predicted, "target": batch[1]}
 
     def _attach(self, family: Family, device: torch.device) -> None:
         super()._attach(family, device)
         if family.head and family.head.labels:
-            self._set_labels(list(family.head.labels))
+            self._classes = self._classes.renamed(family.head.labels)
         if len(self.labels) > 2 and any(metric.name == "binary_f1" for metric in self._metrics):
             raise InputError(f"binary_f1 is for two classes, not {len(self.labels)}. Use f1.")
         for phase in Phase.VALID, Phase.TEST:
@@ -239,7 +225,7 @@ class Classification(_Supervised):
             values = None if dataset is None else column(dataset, self._target_keys[0])
             for index, value in enumerate(values or ()):
                 try:
-                    self._class_of(value)
+                    self._classes.number_of(value)
                 except InputError as error:
                     raise InputError(f"{sample_id(dataset, index)} of {phase}: {error}") from error
 
@@ -247,12 +233,11 @@ class Classification(_Supervised):
         """A pair of a float tensor and a class number is ready as it is."""
         match self._example:
             case tuple([torch.Tensor(dtype=torch.float32), target]) if _is_class_number(target):
-                is_plain = type(self.inputs) is Inputs and type(self).prepare is _Supervised.prepare
-                numbers = tuple(map(str, range(len(self.labels))))
-                is_numbered = self.labels == (
-                    tuple(self._places) or numbers
-                ) and self._target_keys == [1]
-                return not (is_plain and is_numbered) or bool(self.transforms or self.preprocess)
+                is_plain = (
+                    type(self._inputs) is Inputs and type(self).prepare is _Supervised.prepare
+                )
+                is_numbered = self._classes.keeps_numbers and self._target_keys == [1]
+                return not (is_plain and is_numbered) or bool(self._transforms or self._preprocess)
         return True
 
     def _description(self) -> list[str]:
@@ -265,38 +250,11 @@ class Classification(_Supervised):
         found = set()
         for value in values:
             with suppress(InputError):
-                found.add(self.labels[self._class_of(value)])
+                found.add(self.labels[self._classes.number_of(value)])
         return found
 
-    def _set_labels(self, labels: list[str]) -> None:
-        self.labels = tuple(labels)
-        self._numbers = {label: number for number, label in enumerate(labels)}
-        if len(self._numbers) < len(labels):
-            raise InputError("`labels` names a class twice. Remove one.")
-
     def _target(self, sample: Any) -> Any:
-        return self._class_of(field(sample, self._target_keys[0]))
-
-    def _class_of(self, value: Any) -> int:
-        value = value.item() if hasattr(value, "item") else value
-        if type(value) is int and value >= 0 and not self.labels:
-            return value
-        if type(value) is int and 0 <= value < len(self._places):
-            value = self._places[value]
-        if value is None or not (label := _label(value)):
-            raise InputError("It has no label. Give it one, or leave that split out.")
-        if label not in self._numbers and label.isdecimal() and int(label) < len(self._places):
-            label = self._places[int(label)]  # a CSV file's numbers are texts
-        if label not in self._numbers:
-            hint = (
-                suggestion(label, self.labels)
-                or f" Those are: {listing(self.labels, 8) or 'none'}."
-            )
-            raise InputError(
-                f"Its label {label!r:.60} is not among the classes of the training data.{hint} "
-                "To name the classes, set the task's `labels`."
-            )
-        return self._numbers[label]
+        return self._classes.number_of(field(sample, self._target_keys[0]))
 
 
 def _is_class_number(value: Any) -> bool:
@@ -310,32 +268,6 @@ def _loadable(dataset: Any, key: Key) -> Iterator[Any]:
             yield dataset[index][key]
 
 
-def _labels_among(values: Iterable[Any]) -> list[str]:
-    found = {_label(value) for value in values if value is not None} - {""}
-    if len(found) == 1:
-        raise InputError(
-            f"Every training sample has the label {found.pop()!r:.60}. Check the data."
-        )
-    spellings: dict[str, str] = {}
-    for label in sorted(found):
-        plain = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
-        if len(plain) > 1 and (other := spellings.setdefault(plain, label)) != label:
-            warn(
-                f"The labels {other!r:.60} and {label!r:.60} count as two classes. Spell them "
-                "alike if they are one."
-            )
-    if "0" in found and all(label.isdecimal() and len(label) < 7 for label in found):
-        return [str(number) for number in range(max(map(int, found)) + 1)]
-    return sorted(found, key=lambda label: (natural_order(label), label))
-
-
-def _label(value: Any) -> str:
-    """One spelling for 1, "1" and "1.0"."""
-    text = str(value.item() if hasattr(value, "item") else value).strip()
-    text = unicodedata.normalize("NFC", text)
-    return text.partition(".")[0] if re.fullmatch(r"-?\d+\.0*", text) else text
-
-
 class Regression(_Supervised):
     """One or several numbers for each sample."""
 
@@ -343,7 +275,7 @@ class Regression(_Supervised):
     _kind, _metric_names = "regression", ("mae", "mse", "pearson", "spearman")
 
     def loss(self, output: Any, batch: Any) -> Loss:
-        return (self.criterion or losses.mse)(_shaped(output, batch[1]), batch[1])
+        return (self._criterion or losses.mse)(_shaped(output, batch[1]), batch[1])
 
     def metrics(self, output: Any, batch: Any) -> Mapping[str, Any]:
         errors = _shaped(output, batch[1]) - batch[1]
@@ -362,7 +294,7 @@ class Regression(_Supervised):
         value = field(sample, self._target_keys[0])
         if len(self._target_keys) == 1 and np.ndim(value):
             return torch.as_tensor(value).float()
-        return torch.tensor([_number(sample, key) for key in self._target_keys])
+        return torch.tensor([number_in(sample, key) for key in self._target_keys])
 
 
 def _shaped(output: torch.Tensor, target: torch.Tensor) -> torch.Tensor:

@@ -50,17 +50,18 @@ class Task(Hook):
     `metrics`, the first is the task's score.
     """
 
+    run: Run
+    data: Splits | None = None
     monitor = "loss"  # the score that says which checkpoint is best
     _score_names: tuple[str, ...] = ()  # where they are known in advance
     _kind = ""  # how a merged model predicts for it
     _metric_names: tuple[str, ...] = ()  # the built-in ones that fit; the first is the default
     _input_keys: Sequence[str | int] = ()
     _metrics: Sequence[Metric] = ()  # those that were asked for
-    run: Run
-    data: Splits | None = None
-    transforms: Sequence[Callable[[Any], Any]] = ()
-    preprocess: Sequence[Callable[[Any], Any]] = ()
-    inputs = Inputs()
+    _transforms: Sequence[Callable[[Any], Any]] = ()
+    _preprocess: Sequence[Callable[[Any], Any]] = ()
+    _inputs = Inputs()
+    _changed_by_runs: frozenset[str] = frozenset()  # attributes that are state, and no settings
 
     def __init__(
         self,
@@ -78,8 +79,8 @@ class Task(Hook):
         if valid_fraction:
             left = 1 - (test_fraction or 0)
             self.data = self.data.with_holdout(Phase.VALID, valid_fraction, left)
-        self.transforms = [build_block(TRANSFORMS, each) for each in transforms]
-        self.preprocess = [build_block(TRANSFORMS, each) for each in preprocess]
+        self._transforms = [build_block(TRANSFORMS, each) for each in transforms]
+        self._preprocess = [build_block(TRANSFORMS, each) for each in preprocess]
         if metrics:
             listed = [metrics] if isinstance(metrics, str) or callable(metrics) else metrics
             self._use_metrics([Metric.of(build_block(METRICS, each)) for each in listed])
@@ -142,27 +143,27 @@ class Task(Hook):
 
     def prepare(self, sample: Any, phase: Phase) -> Any:
         """Make a sample ready for collation. It may run in a worker."""
-        if not self.transforms and not self.preprocess:
+        if not self._transforms and not self._preprocess:
             return sample
         if isinstance(sample, tuple):
-            parts = self.transformed(sample[0], phase), *sample[1:]
+            parts = self._transformed(sample[0], phase), *sample[1:]
             return getattr(type(sample), "_make", tuple)(parts)
         if isinstance(sample, Mapping):
             key = next((name for name in INPUT_NAMES if name in sample), None) or next(iter(sample))
-            return {**sample, key: self.transformed(sample[key], phase)}
-        return self.transformed(sample, phase)
+            return {**sample, key: self._transformed(sample[key], phase)}
+        return self._transformed(sample, phase)
 
-    def transformed(self, value: Any, phase: Phase) -> Any:
+    def _transformed(self, value: Any, phase: Phase) -> Any:
         if not isinstance(value, torch.Tensor) and is_image(value):
             value = to_tensor(value)
-        for transform in self.transforms if phase is Phase.TRAIN else ():
+        for transform in self._transforms if phase is Phase.TRAIN else ():
             value = transform(value)
-        for transform in self.preprocess:
+        for transform in self._preprocess:
             value = transform(value)
         return value
 
     def collate(self, samples: Sequence[Any]) -> Any:
-        return pad(samples, {"input_ids": getattr(self.inputs, "pad_id", 0)})
+        return pad(samples, {"input_ids": getattr(self._inputs, "pad_id", 0)})
 
     def length(self, sample: Any) -> int:
         """What `group_by_length` sorts by: characters of text, or an array's first axis."""
@@ -207,7 +208,7 @@ class Task(Hook):
 
     def _attach(self, family: Family, device: torch.device) -> None:
         """Called once the model is built."""
-        self.inputs = family.inputs
+        self._inputs = family.inputs
 
     def _has(self, phase: Phase) -> bool:
         if self.data is None:
@@ -231,7 +232,7 @@ class Task(Hook):
             prepare=functools.partial(self.prepare, phase=phase) if self._prepares() else None,
             collate=self.collate,
             length_of=self.length,
-            augments=bool(self.transforms),
+            augments=bool(self._transforms),
             owner=self._own_attributes(),
         )
 
@@ -247,11 +248,11 @@ class Task(Hook):
 
     def _prepares(self) -> bool:
         """Whether `prepare` would change a sample."""
-        return bool(self.transforms or self.preprocess) or type(self).prepare is not Task.prepare
+        return bool(self._transforms or self._preprocess) or type(self).prepare is not Task.prepare
 
     def _own_attributes(self) -> list[Any]:
         return [
-            value for name, value in vars(self).items() if name not in ("data", "run", "inputs")
+            value for name, value in vars(self).items() if name not in ("data", "run", "_inputs")
         ]
 
     def __getstate__(self) -> dict[str, Any]:
