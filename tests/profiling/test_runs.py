@@ -45,8 +45,11 @@ def test_a_run_times_each_loader_once_and_writes_the_contracts_keys(tmp_path):
     assert ws.Profile.load(tmp_path).predict({"loaders.train.num_workers": 2}).change == {
         "num_workers": 2
     }
-    runs.train(tmp_path, "stop.max_epochs=2", task=task)
+    again = runs.train(tmp_path, "stop.max_epochs=2", task=task)
     assert json.loads((tmp_path / "profile.json").read_text()) == stored
+    assert (again.profile.steps, again.profile.step_seconds) == (20, stored["step_seconds"])
+    (tmp_path / "profile.json").unlink()
+    assert runs.train(tmp_path, "stop.max_epochs=2", task=task).profile is None
 
 
 def test_a_failed_run_has_a_profile_and_a_failed_profile_leaves_the_run_whole(tmp_path):

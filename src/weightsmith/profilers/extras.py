@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -76,6 +76,21 @@ def written_in(folder: Path) -> list[Path]:
                 with path.open("rb") as file:
                     found += [path, path.with_suffix(".txt")] * (mark in file.read(1024))
     return [path for path in found if path.is_file()]
+
+
+def of_the_profile_in(folder: Path) -> dict[Path, int]:
+    """With their times. Beside a new profile, they would pass for the new run's."""
+    from weightsmith.reports.profiles import PROFILE_FILE  # a watched script must not load pydantic
+
+    files = written_in(folder) if (folder / PROFILE_FILE).exists() else []
+    return {path: path.stat().st_mtime_ns for path in files}
+
+
+def remove_unchanged(files: Mapping[Path, int]) -> None:
+    for path, written in files.items():
+        with suppress(OSError):
+            if path.stat().st_mtime_ns == written:
+                path.unlink()
 
 
 class Extras:

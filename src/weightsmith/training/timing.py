@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from weightsmith.errors import WeightsmithError, warn
+from weightsmith.profilers import extras
 from weightsmith.reports import profile_files
 from weightsmith.reports.profiles import Profile
 from weightsmith.training.run import Run
@@ -30,7 +31,7 @@ def cadences(config: TrainConfig) -> dict[str, tuple[str, float]]:
 
 @contextmanager
 def profile_written(run: Run) -> Iterator[None]:
-    """A run that takes no step, as a finished one does not, leaves the earlier profile."""
+    """A run that takes no step, as a finished one does not, keeps the earlier profile."""
     first_step, ending = run.step, None
     try:
         yield
@@ -42,6 +43,9 @@ def profile_written(run: Run) -> Iterator[None]:
         if run.step > first_step:
             resumed = f"This is of the steps after {first_step:,}." if first_step else None
             _write(run, " ".join(filter(None, [ending, resumed])) or None)
+        elif first_step:
+            with suppress(WeightsmithError):  # it is gone or damaged
+                run.profile = Profile.load(run.folder)
 
 
 def _write(run: Run, ending: str | None) -> None:
@@ -53,7 +57,9 @@ def _write(run: Run, ending: str | None) -> None:
         if run.rank:
             return
         events = {0: run.profiler._recorder.timeline.kept_events()}
+        earlier = extras.of_the_profile_in(run.folder)
         profile_files.write_folder(run.profile, run.folder, events)
+        extras.remove_unchanged(earlier)
     except Exception as error:  # noqa: BLE001 - the training is sound, and must count
         cause = str(error) if isinstance(error, WeightsmithError) else repr(error)
         warn(f"No profile was written. {cause}")

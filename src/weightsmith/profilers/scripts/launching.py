@@ -10,18 +10,17 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 from time import perf_counter
 from typing import NamedTuple
 
 from weightsmith.errors import InputError, WeightsmithError
-from weightsmith.profilers.extras import Extras, Window, written_in
+from weightsmith.profilers.extras import Extras, Window, of_the_profile_in, remove_unchanged
 from weightsmith.profilers.scripts.collecting import Collector
 from weightsmith.profilers.scripts.signals import Relay
 from weightsmith.profilers.scripts.watching import VARIABLE
 from weightsmith.reports import profile_files
-from weightsmith.reports.profiles import PROFILE_FILE, Profile
+from weightsmith.reports.profiles import Profile
 
 _BOOT = str(Path(__file__).with_name("boot"))
 
@@ -59,7 +58,7 @@ def launch(
     Extras(kinds, window)  # a library that is missing should be told of before the run
     profile_files.check_folder(out)
     name = shlex.join([os.path.basename(command[0]), *command[1:]])[:200]
-    collector, earlier = Collector(out.absolute()), _extras_of_a_profile(out)
+    collector, earlier = Collector(out.absolute()), of_the_profile_in(out)
     with (
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
         Relay().installed() as relay,
@@ -86,24 +85,11 @@ def launch(
             facts = {"name": name, "exit_status": own, "ending": _ending(who, own, found.is_whole)}
             result = Profile._of(found.records, **facts)
             profile_files.write_folder(result, out, found.events)
-            _remove_unchanged(earlier)
+            remove_unchanged(earlier)
         except Exception as error:  # noqa: BLE001 - the script's status must come through
             cause = str(error) if isinstance(error, WeightsmithError) else repr(error)
             return Outcome(status, None, [], f"No profile was written. {cause}")
     return Outcome(status, result, found.lines)
-
-
-def _extras_of_a_profile(out: Path) -> dict[Path, int]:
-    """With their times. Beside a new profile, they would pass for the new run's."""
-    files = written_in(out) if (out / PROFILE_FILE).exists() else []
-    return {path: path.stat().st_mtime_ns for path in files}
-
-
-def _remove_unchanged(files: Mapping[Path, int]) -> None:
-    for path, written in files.items():
-        with suppress(OSError):
-            if path.stat().st_mtime_ns == written:
-                path.unlink()
 
 
 def _check_script(name: str) -> None:
