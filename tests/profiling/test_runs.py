@@ -222,3 +222,22 @@ def test_a_reset_from_a_hook_keeps_timing_the_data(tmp_path):
     run = runs.train(tmp_path, "loaders.train.num_workers=0", task=task, stop=stop, hooks=[reset])
     assert run.profile.focus.loaders[0].batches == run.step - 3
     assert run.profile.causes["data"] > 0.02  # 4 samples of 8 ms
+
+
+@pytest.mark.filterwarnings("ignore:The config has changed")
+def test_a_new_profile_of_a_run_takes_away_the_samples_and_operators_of_the_last(tmp_path):
+    (config := tmp_path / "c.yml").write_text(
+        "{model: {type: mlp, sizes: [64, 10]}, task: {type: classification, data: digits}}"
+    )
+
+    def left(steps, *options):
+        arguments = [str(config), f"stop.max_steps={steps}", "--out", str(tmp_path / "run"), "-q"]
+        assert main(["train", *arguments, *options]) == 0
+        return sorted(x.name for x in (tmp_path / "run").glob("[os]*"))
+
+    both = ["ops.json", "ops.txt", "sample.html", "sample.txt"]
+    assert left(6, "--profile", "sample", "--profile", "ops") == both
+    assert left(6) == both  # no step is taken, so the profile stays
+    assert left(12, "--profile", "ops") == both[:2]
+    (tmp_path / "run/sample.txt").write_text("mine")
+    assert left(2, "--overwrite") == ["sample.txt"]

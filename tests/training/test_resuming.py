@@ -358,6 +358,7 @@ def test_a_data_file_may_move_but_not_change(tmp_path):
 
 def test_other_live_data_or_layers_are_not_resumed(tmp_path):
     def run(activation, data):
+        torch.manual_seed(0)
         model = torch.nn.Sequential(torch.nn.Linear(4, 3), activation)
         return runs.train(tmp_path, model=model, task={"data": data})
 

@@ -25,6 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the run's folder; a run there resumes",
     )
     parser.add_argument(
+        "--overwrite", action="store_true", help="delete the run that is there, and start afresh"
+    )
+    parser.add_argument(
         "--nproc",
         type=int,
         default=1,
@@ -45,7 +48,14 @@ def run(options: argparse.Namespace) -> None:
             from weightsmith.training.api import run_training
             from weightsmith.training.progress import summary
 
-        folder, overrides = options.out.expanduser(), options.overrides
-        finished = run_training(options.config, overrides, {}, folder, options.quiet, profiler)
+        finished = run_training(
+            options.config,
+            options.overrides,
+            {},
+            options.out.expanduser(),
+            options.quiet,
+            profiler,
+            overwrite=options.overwrite,
+        )
     if not options.quiet and not finished.rank:
         show(summary(finished))

@@ -40,8 +40,8 @@ def check_run(
     # A user's code may log any score.
     is_known = all(type(part).__module__.startswith("weightsmith.") for part in (run.task, *hooks))
     scores = [f"valid/{name}" for name in run.task._score_names]
-    if is_known and scores and run._monitor[0] not in scores:
-        raise InputError(f"evaluate.monitor: {unknown('score', run._monitor[0], scores)}")
+    if is_known and scores and run._monitor.name not in scores:
+        raise InputError(f"evaluate.monitor: {unknown('score', run._monitor.name, scores)}")
 
 
 def _check_events(hook: Any) -> None:

@@ -6,40 +6,94 @@ import errno
 import fcntl
 import os
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from weightsmith.errors import InputError, listing
 from weightsmith.models.family import Family
+from weightsmith.profilers import extras
+from weightsmith.reports import profile_files
 from weightsmith.training.checkpoints.store import Store
 from weightsmith.weights.formats.weight_files import STANDARD_NAME
+from weightsmith.weights.output import system
 from weightsmith.weights.output.destination import as_output_error, staged_folder
+from weightsmith.weights.output.layout import MODEL_CARD, foreign_entries
 
-CHECKPOINTS, METRICS, MODEL, _LOCK = "checkpoints", "metrics.jsonl", "model", ".lock"
+CHECKPOINTS, METRICS, MODEL, TENSORBOARD = "checkpoints", "metrics.jsonl", "model", "tensorboard"
+OUR_EVENTS = ".weightsmith"  # ends their names, as a hook may write events beside them
+_LOCK = ".lock"
 
 
-def check_folder(folder: Path) -> None:
-    """Refuse a folder in which a new run would overwrite something."""
+def check_folder(folder: Path, overwrite: bool) -> None:
+    """Refuse a folder in which a new run would overwrite something that no run wrote."""
     nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
     if not nearest.is_dir():
         raise InputError(f"{nearest} is not a folder. Move it away, or choose another output.")
-    if not Store(folder / CHECKPOINTS).has_any():
-        refuse_to_replace(
-            folder, [MODEL] if (folder / _LOCK).exists() else [MODEL, METRICS, CHECKPOINTS]
-        )
+    store = Store(folder / CHECKPOINTS)
+    if store.has_any() or (overwrite and store.finished()):
+        return
+    if (folder / _LOCK).exists():
+        refuse_to_replace_model(folder)
+    elif found := [name for name in (MODEL, METRICS, CHECKPOINTS) if _has_content(folder / name)]:
+        raise _no_checkpoint(folder, found)
 
 
-def refuse_to_replace(folder: Path, names: list[str]) -> None:
-    if found := [name for name in names if _has_content(folder / name)]:
-        raise InputError(
-            f"{folder} holds {listing(found)}, but no checkpoint to resume from. Move that away, "
-            "or choose a new folder."
-        )
+def refuse_to_replace_model(folder: Path) -> None:
+    """Files that `export` would keep are not in the way."""
+    model = folder / MODEL
+    if _has_content(model) and not (model.is_dir() and not _weight_files(model)):
+        raise _no_checkpoint(folder, [MODEL])
+
+
+def _no_checkpoint(folder: Path, found: list[str]) -> InputError:
+    return InputError(
+        f"{folder} holds {listing(found)}, but no checkpoint to resume from. Move that away, or "
+        "choose a new folder."
+    )
 
 
 def _has_content(path: Path) -> bool:
     return any(path.iterdir()) if path.is_dir() else os.path.lexists(path)
+
+
+def _weight_files(model: Path) -> list[Path]:
+    return [entry for entry in model.iterdir() if STANDARD_NAME.fullmatch(entry.name)]
+
+
+def refuse_to_clear(folder: Path, sources: Iterable[str]) -> None:
+    own = folder.resolve()
+    for source in filter(os.path.exists, sources):
+        if (path := Path(source).resolve()) == own or path.is_relative_to((own / MODEL).resolve()):
+            raise InputError(
+                f"The model is loaded from {source}, which overwriting {folder} would delete. "
+                "Choose another folder."
+            )
+
+
+def clear(folder: Path) -> None:
+    """Delete what a run wrote. The checkpoints go last, as they mark the rest as a run's."""
+    with as_output_error(folder):
+        _clear_model(folder / MODEL)
+        files = [*(folder / TENSORBOARD).glob(f"events.out.tfevents.*{OUR_EVENTS}")]
+        with suppress(InputError):  # they are not all a profile's
+            profile_files.check_folder(folder)
+            files += extras.of_the_profile_in(folder)
+            files += [folder / name for name in profile_files.PROFILE_FILES]
+        for file in *files, folder / METRICS:
+            file.unlink(missing_ok=True)
+        for name in MODEL, TENSORBOARD:
+            with suppress(OSError):  # others' files are left in it
+                (folder / name).rmdir()
+        Store(folder / CHECKPOINTS).clear()
+
+
+def _clear_model(model: Path) -> None:
+    if model.is_dir():
+        added = MODEL_CARD, *foreign_entries(model)  # a run writes no card
+        kept = {name.partition("/")[0] for name in added}
+        for path in [entry for entry in model.iterdir() if entry.name not in kept]:
+            (system.remove_tree if path.is_dir() and not path.is_symlink() else Path.unlink)(path)
 
 
 @contextmanager

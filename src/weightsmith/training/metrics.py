@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from weightsmith.errors import requiring
+from weightsmith.training.folder import OUR_EVENTS, TENSORBOARD
 from weightsmith.weights.output.destination import as_output_error
 
 
@@ -37,8 +38,10 @@ class MetricsFile:
             self._file.truncate(self.size)
         self._board = None
         if tensorboard:
-            folder, first = str(path.with_name("tensorboard")), step + 1 if step else 0
-            self._board = tensorboard_writer()(folder, purge_step=first, flush_secs=1)
+            folder, first = str(path.with_name(TENSORBOARD)), step + 1 if step else 0
+            self._board = tensorboard_writer()(
+                folder, purge_step=first, flush_secs=1, filename_suffix=OUR_EVENTS
+            )
 
     def write(self, phase: str, step: int, epoch: int, values: Mapping[str, float]) -> None:
         line = {"step": step, "phase": phase, "time": time.time(), "epoch": epoch}

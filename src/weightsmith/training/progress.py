@@ -10,7 +10,9 @@ from contextlib import suppress
 from typing import Any
 
 from weightsmith.data.splits import Phase
+from weightsmith.reports.files import REPORT_FILE
 from weightsmith.text import harmless, table
+from weightsmith.training.folder import MODEL
 from weightsmith.training.run import Run
 from weightsmith.training.stopping import Limits
 
@@ -138,11 +140,11 @@ def summary(run: Run) -> list[str]:
             rows.append([phase, *counts, *rates, epoch])
     if run.best_step is not None:
         lines.append(
-            f"Best {run._monitor[0]}: {run._state.best_score:.4g}, at step {run.best_step:,}."
+            f"Best {run._monitor.name}: {run._state.best_score:.4g}, at step {run.best_step:,}."
         )
-    lines.append(f"The model is in {run.folder / 'model'}.")
+    lines.append(f"The model is in {run.folder / MODEL}.")
     lines += ["", *table(rows, indent="", right_from=1)]
     if run.profile:
-        report = f"Where the time went is in {run.folder / 'report.html'}."
+        report = f"Where the time went is in {run.folder / REPORT_FILE}."
         lines += ["", *run.profile.verdict().splitlines(), report]
     return lines

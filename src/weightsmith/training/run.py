@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -39,6 +39,13 @@ class State:
     bad_samples: dict[str, dict[str, str]] = field(default_factory=dict)  # phase, id, cause
 
 
+class Monitor(NamedTuple):
+    """The score that says which checkpoint is best."""
+
+    name: str
+    higher_is_better: bool
+
+
 class Run:
     """`ws.train` returns it. Names that begin with an underscore are the loop's own."""
 
@@ -50,6 +57,7 @@ class Run:
         device: torch.device,
         hooks: Sequence[Any],
         profiler: Profiler,
+        monitor: Monitor,
     ) -> None:
         self.folder = folder
         self._mode = mode
@@ -58,7 +66,7 @@ class Run:
         self.optimizers: dict[str, Any] = {}
         self.device = device
         self.profiler = profiler
-        self.profile: Profile | None = None  # at the end, if it took a step
+        self.profile: Profile | None = None  # at the end
         self.timers = {phase: Timer() for phase in Phase}
         self.phase = Phase.TRAIN
         self.batch: Any = None
@@ -70,7 +78,7 @@ class Run:
         self._state = State()
         self._means = Means()
         self._save_is_due = False
-        self._monitor = "valid/loss", False  # and whether higher is better
+        self._monitor = monitor
         self._hooks = hooks
         self._calls: dict[str, list[Callable[[Run], None]]] = {
             event: [getattr(hook, event) for hook in hooks if _overrides(hook, event)]

@@ -26,7 +26,7 @@ from weightsmith.training import (
 )
 
 
-class Mode(Choice):
+class Direction(Choice):
     MIN = auto()
     MAX = auto()
 
@@ -73,7 +73,7 @@ class Evaluating(Cadence):
     monitor: str | None = Field(
         default=None, description="The score that picks the best checkpoint."
     )
-    mode: Mode | None = Field(
+    mode: Direction | None = Field(
         default=None, description="By default min for a loss or an error, else max."
     )
 
@@ -178,6 +178,10 @@ class Training(Block):
     activation_checkpointing: bool = False
     parallel: Annotated[Parallel, BeforeValidator(_typed)] = Parallel()
     variables: dict[str, Any] = Field(default_factory=dict, description="Values to refer to.")
+
+    def named_optimizers(self) -> dict[str, Component]:
+        """A single one has the empty name."""
+        return self.optimizers or {"": self.optimizer or check_block(OPTIMIZERS, "adamw")}
 
     @model_validator(mode="after")
     def _has_one_kind_of_optimizer(self) -> Self:

@@ -98,7 +98,7 @@ class EarlyStopping(Hook):
     def after_load(self, run: Run) -> None:
         if self._seen["waited"] >= self._patience:
             run.stop(
-                f"{run._monitor[0]} did not improve in {counted(self._patience, 'validation')}"
+                f"{run._monitor.name} did not improve in {counted(self._patience, 'validation')}"
             )
 
     def state_dict(self) -> dict[str, Any]:

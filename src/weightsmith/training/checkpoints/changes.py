@@ -45,7 +45,8 @@ def check_changes(folder: Path, old: Mapping[str, Any], new: Mapping[str, Any]) 
         advice = "" if refused else "".join(_ADVICE.get(key, "") for key in changed)
         raise InputError(
             f"{folder} was started with other settings, so going on would give neither run. "
-            f"Undo these changes, or choose a new folder.{advice}",
+            "Undo these changes, or choose a new folder, or start afresh with `overwrite=True` or "
+            f"--overwrite.{advice}",
             *refused,
             *changed.values(),
             *(f"{line} (this one is allowed)" for line in allowed),

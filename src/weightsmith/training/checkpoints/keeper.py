@@ -34,7 +34,7 @@ class Keeper:
         store: Store,
         settings: Saving,
         header: dict[str, Any],
-        reloaded: Collection[torch.nn.Parameter],
+        base: Collection[torch.nn.Parameter],
     ) -> None:
         self._run = run
         self._store = store
@@ -42,10 +42,9 @@ class Keeper:
         self._stepper = stepper
         self._mode, self._ranks = run._mode, run._mode.ranks
         self._saved: State | None = None
-        # The base under an adapter is loaded afresh each time, so only its checksum is stored.
         named = self._mode.module.named_parameters(remove_duplicate=False)
-        self._base = {name: x for name, x in named if x in reloaded and not x.requires_grad}
-        self.header = header
+        self._base = {name: x for name, x in named if x in base}
+        self._header = header
         if self._base:
             digest = hashlib.sha256()
             with self._mode.whole():
@@ -88,7 +87,7 @@ class Keeper:
         }
         parts = gathering.of_shards(parts)
         has_best = run.best_step is not None
-        header = {**self.header, "metrics_bytes": metrics_bytes, "has_best": has_best}
+        header = {**self._header, "metrics_bytes": metrics_bytes, "has_best": has_best}
 
         def write() -> Path:
             folder = self._store.write(run.step, header, parts)
@@ -215,9 +214,3 @@ class Keeper:
 
 def _copied(state: Any) -> Any:
     return tree_map_only(torch.Tensor, torch.clone, state)
-
-
-def machine(device: torch.device, ranks: int) -> dict[str, Any]:
-    """What decides how sums are rounded."""
-    threads = {"threads": torch.get_num_threads()} if device.type == "cpu" else {}
-    return {"torch": str(torch.__version__), "device": device.type, **threads, "ranks": ranks}

@@ -100,16 +100,15 @@ class Store:
             newest.get(-1 if best_step is None else best_step),
         }
         try:
-            for folder in folders.values():
-                if folder not in kept:
-                    folder.rename(
-                        folder.with_name(f".{folder.name}.removed")
-                    )  # not left half there
-            for entry in self.folder.iterdir():
-                if _DEBRIS.fullmatch(entry.name):
-                    system.remove_tree(entry)
+            self._remove(folder for folder in folders.values() if folder not in kept)
         except OSError as error:
             warn(f"Cannot remove an old checkpoint from {self.folder}: {error.strerror}.")
+
+    def clear(self) -> None:
+        (self.folder.parent / _FINISHED).unlink(missing_ok=True)
+        self._remove(self._all().values())
+        for entry in self._damaged():
+            system.remove_tree(entry)
 
     def mark_finished(self, step: int, export: str) -> None:
         with as_output_error(self.folder):
@@ -123,7 +122,17 @@ class Store:
 
     def has_any(self) -> bool:
         """Whether a run has saved here, even if nothing of that is whole."""
-        return bool(self._all()) or any(self.folder.glob("damaged-step-*"))
+        return bool(self._all()) or bool(self._damaged())
+
+    def _damaged(self) -> list[Path]:
+        return list(self.folder.glob("damaged-step-*"))
+
+    def _remove(self, folders: Iterable[Path]) -> None:
+        for folder in folders:  # renamed first, so that none is left half there
+            folder.rename(folder.with_name(f".{folder.name}.removed"))
+        for entry in self.folder.iterdir():
+            if _DEBRIS.fullmatch(entry.name):
+                system.remove_tree(entry)
 
     def _all(self) -> dict[tuple[int, int], Path]:
         with as_output_error(self.folder):

@@ -63,7 +63,7 @@ def _check(config: TrainConfig) -> None:
             f"`parallel: {kind}` needs torch 2.13 or newer, not {torch.__version__}. Upgrade it, "
             "or use zero."
         )
-    optimizers = [x for x in (config.optimizer, *config.optimizers.values()) if x]
+    optimizers = config.named_optimizers().values()
     refused = {
         "a live optimizer; write it as a block": any(x.is_live for x in optimizers),
         "L-BFGS": any(x.entry is torch.optim.LBFGS for x in optimizers),

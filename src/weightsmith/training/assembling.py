@@ -1,0 +1,119 @@
+"""Building a run's parts from its config. Nothing here touches the run's folder."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from weightsmith.data.loader import Batches
+from weightsmith.data.randomness import Stream, derive
+from weightsmith.data.splits import Phase
+from weightsmith.errors import InputError
+from weightsmith.evaluation.fitting import prepare_head
+from weightsmith.models.devices import seeder
+from weightsmith.models.family import Family
+from weightsmith.models.keys import build_family
+from weightsmith.profilers.profiler import Profiler
+from weightsmith.tasks.metrics import is_higher_better
+from weightsmith.tasks.task import Task
+from weightsmith.training.checkpoints.origin import Origin
+from weightsmith.training.checks import check_run
+from weightsmith.training.optimizers import Updater, build_optimizers
+from weightsmith.training.parallel.joining import device_for
+from weightsmith.training.parallel.ranks import Ranks
+from weightsmith.training.parallel.spreading import mode_for, spread
+from weightsmith.training.run import Monitor, Run
+from weightsmith.training.scheduling import Schedule
+from weightsmith.training.settings import Direction, TrainConfig
+from weightsmith.training.stopping import EarlyStopping, Limits
+from weightsmith.training.timing import cadences
+
+
+class Parts(NamedTuple):
+    run: Run
+    family: Family
+    loaders: dict[Phase, Batches]
+    limits: Limits
+    updaters: list[Updater]
+    handlers: list[Any]
+    origin: Origin
+
+
+def assemble(
+    config: TrainConfig, folder: Path, profiler: Profiler, resources: ExitStack, ranks: Ranks
+) -> Parts:
+    device = device_for(config.device, ranks)
+    task, family = _task_and_family(config, device)
+    # Before a head is fitted, which rounds by the machine, and before weights go to other ranks.
+    origin = Origin.of(config, task, family)
+    resources.callback(origin.note_own_changes, task)
+    with config.task.blamed():
+        prepare_head(family, task, config.head, config.loaders, config.seed, device)
+    scores_itself = type(task).evaluate is not Task.evaluate and task.data is None
+    loaders: dict[Phase, Batches] = {}
+    for phase in [Phase.TRAIN] if scores_itself else filter(task._has, Phase):
+        loader = task._loader(phase, config.loaders.of(phase), config.seed, device)
+        loaders[phase] = resources.enter_context(closing(loader))
+    handlers = [handler.build() for handler in config.gradient_handlers]
+    hooks = [hook.build() for hook in config.hooks]
+    limits = Limits(
+        config.stop,
+        loaders[Phase.TRAIN],
+        config.loaders.train.step_size,
+        can_stop_itself=any(isinstance(hook, EarlyStopping) for hook in hooks),
+    )
+    mode, monitor = mode_for(config, family.module, ranks), _monitor(config, task)
+    run = task.run = Run(folder, mode, task, device, [task, *handlers, *hooks], profiler, monitor)
+    if mode.splits_model:  # what is to be frozen must be so before the model is split
+        build_optimizers(config.named_optimizers(), family.module)
+    spread(run, config, loaders)
+    updaters = _updaters(config, run, limits.total_steps, loaders[Phase.TRAIN].steps)
+    run.optimizers = {updater.name or "main": updater.optimizer for updater in updaters}
+    profiler._recorder.cadences = cadences(config)
+    check_run(run, config, updaters, hooks)
+    return Parts(run, family, loaders, limits, updaters, handlers, origin)
+
+
+def _task_and_family(config: TrainConfig, device: torch.device) -> tuple[Task, Family]:
+    seed = seeder(device)
+    seed(derive(config.seed, Stream.SET_UP, 0))
+    task = config.task.build()
+    if not isinstance(task, Task):
+        raise InputError(f"A task is a subclass of `ws.Task`, not a {type(task).__name__}.")
+    with config.task.blamed():
+        if not task._has(Phase.TRAIN):
+            raise InputError("The data has no training split. Add one, named train.")
+        head = task._head(is_needed=not config.model.is_live and config.model.takes("head"))
+    seed(derive(config.seed, Stream.SET_UP, 1))  # the same start, whatever the task drew
+    family = build_family(config.model, head)
+    family.module.to(device).train()
+    if config.activation_checkpointing:
+        family.checkpoint_activations()
+    with config.task.blamed():
+        task._attach(family, device)
+    return task, family
+
+
+def _updaters(
+    config: TrainConfig, run: Run, total_steps: int | None, steps_per_epoch: int | None
+) -> list[Updater]:
+    components, higher_is_better = config.named_optimizers(), run._monitor.higher_is_better
+    updaters = build_optimizers(components, run.model, run._mode.wrapper)
+    for updater, component in zip(updaters, components.values(), strict=True):
+        if scheduler := getattr(component.settings, "scheduler", None) or config.scheduler:
+            with scheduler.blamed():
+                updater.schedule = Schedule(
+                    scheduler, updater.inner, total_steps, steps_per_epoch, higher_is_better
+                )
+    return updaters
+
+
+def _monitor(config: TrainConfig, task: Task) -> Monitor:
+    name = (config.evaluate.monitor or task.monitor).removeprefix("valid/")
+    if config.evaluate.mode:
+        return Monitor(f"valid/{name}", config.evaluate.mode is Direction.MAX)
+    known = {metric.name: metric.higher_is_better for metric in task._metrics}
+    return Monitor(f"valid/{name}", known.get(name, is_higher_better(name)))
