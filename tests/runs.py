@@ -57,10 +57,11 @@ def train(out, *overrides, **keys):
 
 
 def lines(out, phase=None):
-    """The lines of metrics.jsonl, without their times."""
+    """The lines of metrics.jsonl, without their versions and times."""
     found = [json.loads(line) for line in Path(out, "metrics.jsonl").read_text().splitlines()]
     kept = [line for line in found if phase in (None, line["phase"])]
-    return [{key: value for key, value in line.items() if key != "time"} for line in kept]
+    assert all(line.pop("format") == 1 and line.pop("time") > 0 for line in kept)
+    return kept
 
 
 def weights(out):

@@ -14,6 +14,8 @@ from weightsmith.errors import requiring
 from weightsmith.training.folder import OUR_EVENTS, TENSORBOARD
 from weightsmith.weights.output.destination import as_output_error
 
+FORMAT = 1
+
 
 def tensorboard_writer() -> Any:
     with requiring():
@@ -44,7 +46,7 @@ class MetricsFile:
             )
 
     def write(self, phase: str, step: int, epoch: int, values: Mapping[str, float]) -> None:
-        line = {"step": step, "phase": phase, "time": time.time(), "epoch": epoch}
+        line = {"format": FORMAT, "step": step, "phase": phase, "time": time.time(), "epoch": epoch}
         line |= {name: value if math.isfinite(value) else None for name, value in values.items()}
         data = json.dumps(line).encode() + b"\n"
         self.size += len(data)
