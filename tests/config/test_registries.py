@@ -138,6 +138,15 @@ def test_every_fault_is_named_at_once_with_its_line(tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.parametrize("overrides", [[], ["task.type=classification"]])
+def test_a_fault_in_a_nested_block_has_one_place(overrides, tmp_path):
+    (file := tmp_path / "rows.csv").touch()
+    task = {"type": "classification", "data": {"type": "files", "path": str(file)}}
+    with pytest.raises(ws.InputError) as raised:
+        ws.train({"model": torch.nn.Linear(1, 2), "task": task}, *overrides, out=tmp_path / "run")
+    assert str(raised.value).startswith(f"the config: {file} has no rows.")
+
+
 def test_the_shipped_schema_is_current():
     current = json_schema(TrainConfig, "weightsmith training config")
     assert json.loads(SCHEMA.read_text()) == json.loads(json.dumps(current)), "run: make docs"

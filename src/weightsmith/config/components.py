@@ -6,8 +6,8 @@ import functools
 import inspect
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import core_schema
 
 from weightsmith.config.blocks import Block, Text, fault
-from weightsmith.config.documents import Keys
+from weightsmith.config.documents import Keys, placing
 from weightsmith.config.registry import Registry
 from weightsmith.config.signatures import PREFIX, block_for, signature_of
 from weightsmith.config.spec import explain
@@ -55,15 +55,8 @@ class Component:
         with self.blamed():
             return self.settings.assemble(self, given)
 
-    @contextmanager
-    def blamed(self) -> Iterator[None]:
-        """Give the block's place to the errors that have none."""
-        try:
-            yield
-        except InputError as error:
-            if not self.where or any(", line " in problem for problem in error.problems):
-                raise
-            raise InputError(*(f"{self.where}: {problem}" for problem in error.problems)) from error
+    def blamed(self) -> AbstractContextManager[None]:
+        return placing(self.where)
 
     def call(self, **given: Any) -> Any:
         """Call the entry with the block's arguments, and with those of `given` that it takes."""

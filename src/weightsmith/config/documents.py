@@ -5,7 +5,8 @@ from __future__ import annotations
 import codecs
 import io
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ MAX_BYTES = 2_000_000
 MAX_VALUES = 200_000  # once aliases are expanded
 MAX_DEPTH = 50
 _TAG = "tag:yaml.org,2002:"
+_PLACE = re.compile(r", line \d|^the (config|override)")
 
 
 @dataclass
@@ -42,6 +44,19 @@ class Document:
             if line := self.lines.get(keys[:length]):
                 return f"{self.label}, line {line}"
         return self.label
+
+
+@contextmanager
+def placing(where: str) -> Iterator[None]:
+    """Give that place to each fault that names none."""
+    try:
+        yield
+    except InputError as error:
+        file = where.partition(", line ")[0]
+        bare = [x for x in error.problems if not (x.startswith(file) or _PLACE.search(x))]
+        if not bare:
+            raise
+        raise InputError(*(f"{where}: {x}" if x in bare else x for x in error.problems)) from error
 
 
 def read_documents(path: Path) -> list[Document]:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from weightsmith.calibration.keeping import REFINED, Keeper
 from weightsmith.calibration.lab import Lab
+from weightsmith.config.documents import placing
 from weightsmith.errors import InputError, Problems, listing
 from weightsmith.evaluation.manifest import stored_labels
 from weightsmith.evaluation.task_setups import blaming
@@ -66,12 +67,8 @@ def check(
 
 
 def _family(experiment: Experiment) -> Family:
-    try:
+    with placing(experiment.document.where("model" if experiment.config.model else "base")):
         return experiment.bench.scorer.family
-    except InputError as error:
-        where = experiment.document.where("model" if experiment.config.model else "base")
-        placed = (text if text.startswith(where) else f"{where}: {text}" for text in error.problems)
-        raise InputError(*placed) from error
 
 
 def _check_class_orders(experiment: Experiment, family: Family) -> None:

@@ -10,10 +10,10 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
-from weightsmith.calibration.keeping import Entry, Keeper
+from weightsmith.calibration.keeping import Entry, Keeper, Planning
 from weightsmith.calibration.lab import Lab
 from weightsmith.config.blocks import located
-from weightsmith.config.documents import Document
+from weightsmith.config.documents import Document, placing
 from weightsmith.errors import (
     InputError,
     WeightsmithNote,
@@ -68,22 +68,15 @@ class Planner:
             self.flags[text] = Flag(kind="merge", row=name, text=text)
             warn(text)
 
-    def _fuser(self, name: str, lab: Lab, keeper: Keeper, planning: Any) -> Fuser:
+    def _fuser(self, name: str, lab: Lab, keeper: Keeper, planning: Planning) -> Fuser:
         experiment = self._experiment
-        where = experiment.document.where("merges", name)
         entry = _entry(experiment, name, [expert for expert in lab.models if expert != BASE])
         try:
             METHODS[str(entry.get("merge_method"))]
         except InputError:
             planning(entry)  # it says what is wrong, with the line
-        try:
+        with placing(experiment.document.where("merges", name)):
             return Fuser(entry, MergeKeys.of(experiment.config.merges[name]), lab, keeper, planning)
-        except InputError as error:
-            label = experiment.document.label
-            placed = (
-                x if ", line " in x or label in x else f"{where}: {x}" for x in error.problems
-            )
-            raise InputError(*placed) from error
 
     def _plan(
         self,
