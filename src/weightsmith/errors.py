@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 
 
@@ -24,16 +24,14 @@ class WeightsmithError(Exception):
 
 
 class InputError(WeightsmithError, ValueError):
-    """A file, argument or setting is at fault. `problems` holds each fault that was found."""
+    """A file, argument or setting is at fault. `problems` has a line for each fault."""
 
     def __init__(self, *problems: str) -> None:
         super().__init__(*problems)
         self.problems = problems
 
     def __str__(self) -> str:
-        if len(self.problems) == 1:
-            return self.problems[0]
-        return "\n- ".join([f"{len(self.problems)} problems:", *self.problems])
+        return "\n".join(self.problems)
 
 
 class NonFiniteError(InputError):
@@ -145,3 +143,11 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     by_lower = {name.lower(): name for name in known}
     close = difflib.get_close_matches(word[:200].lower(), by_lower, n=1, cutoff=0.7)
     return f" Did you mean {by_lower[close[0]]!r}?" if close else ""
+
+
+def key_suggestion(key: str, known: Collection[str]) -> str:
+    """Also for a key as other programs spell it: `random_seed` or `learning_rate`."""
+    words = key.lower().replace("-", "_").split("_")
+    initials = "".join(word[:1] for word in words)
+    shorter = (x for x in (words[-1], words[0], initials) if len(x) > 1 and x in known)
+    return suggestion(key, known) or suggestion(next(shorter, ""), known)

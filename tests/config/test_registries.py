@@ -134,7 +134,7 @@ def test_every_fault_is_named_at_once_with_its_line(tmp_path):
         assert any(all(part in problem for part in parts) for problem in raised.value.problems), (
             parts
         )
-    assert len(raised.value.problems) == 7
+    assert len(raised.value.problems) == len(str(raised.value).splitlines()) == 7
     assert not (tmp_path / "run").exists()
 
 
@@ -145,6 +145,21 @@ def test_a_fault_in_a_nested_block_has_one_place(overrides, tmp_path):
     with pytest.raises(ws.InputError) as raised:
         ws.train({"model": torch.nn.Linear(1, 2), "task": task}, *overrides, out=tmp_path / "run")
     assert str(raised.value).startswith(f"the config: {file} has no rows.")
+
+
+@pytest.mark.parametrize(
+    ("override", "hint"),
+    [
+        ("random_seed=1", "Did you mean 'seed'?"),
+        ("Random-Seed=1", "Did you mean 'seed'?"),
+        ("optimizer.learning_rate=0.1", "Did you mean 'lr'?"),
+        ("stop.when_done=1", "Its keys are: max_"),
+    ],
+)
+def test_a_key_in_another_programs_spelling_gets_a_hint(override, hint):
+    with pytest.raises(ws.InputError) as raised:
+        validate(TrainConfig, compose(ROOT / "examples/train/digits.yml", overrides=[override]))
+    assert hint in str(raised.value)
 
 
 def test_the_shipped_schema_is_current():

@@ -18,7 +18,7 @@ from pydantic import (
 
 from weightsmith.config.documents import Keys
 from weightsmith.config.spec import Spec
-from weightsmith.errors import listing, suggestion
+from weightsmith.errors import key_suggestion, listing
 
 
 class Text(str):
@@ -92,5 +92,5 @@ class Block(Spec):
             return detail
         key, known = str(detail["loc"][-1]), cls.key_names()
         others = f" Its keys are: {listing(known, 20)}." if known else " It takes no keys."
-        text = f"There is no key `{key:.60}` in this block.{suggestion(key, known) or others}"
+        text = f"There is no key `{key:.60}` in this block.{key_suggestion(key, known) or others}"
         return _detail(detail["loc"], text)
