@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import sys
 import warnings
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 
 
 class WeightsmithError(Exception):
@@ -66,6 +66,16 @@ def warn(message: str, category: type[WeightsmithWarning] = WeightsmithWarning) 
     warnings.warn(message, category, stacklevel=level)
 
 
+@contextmanager
+def collecting(record: Callable[[str], None], where: str = "") -> Iterator[None]:
+    """Record each fault of an `InputError` raised in the block, and carry on after it."""
+    try:
+        yield
+    except InputError as error:
+        for problem in error.problems:
+            record(f"{where}: {problem}" if where else problem)
+
+
 class Problems:
     """Gathers faults, so that the user learns of all of them in one run."""
 
@@ -78,14 +88,8 @@ class Problems:
     def add(self, problem: str) -> None:
         self._found[problem] = None
 
-    @contextmanager
-    def collecting(self, where: str = "") -> Iterator[None]:
-        """Record an `InputError` raised in the block, and carry on after it."""
-        try:
-            yield
-        except InputError as error:
-            for problem in error.problems:
-                self.add(f"{where}: {problem}" if where else problem)
+    def collecting(self, where: str = "") -> AbstractContextManager[None]:
+        return collecting(self.add, where)
 
     def raise_any(self) -> None:
         if self._found:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 
 from weightsmith.errors import (
     InputError,
     WeightsmithNote,
     WeightsmithWarning,
+    collecting,
     counted,
     listing,
     warn,
@@ -46,14 +47,8 @@ class Findings:
     def doubts(self) -> list[str]:
         return list(_messages(self._doubts))
 
-    @contextmanager
-    def collecting(self, where: str = "") -> Iterator[None]:
-        """Record an `InputError` raised in the block as faults, and carry on after it."""
-        try:
-            yield
-        except InputError as error:
-            for problem in error.problems:
-                self.fault(f"{where}: {problem}" if where else problem)
+    def collecting(self, where: str = "") -> AbstractContextManager[None]:
+        return collecting(self.fault, where)
 
     def report(self) -> None:
         """Issue the warnings so far, then raise the faults. With faults, notes are of no use."""
