@@ -13,7 +13,6 @@ import pytest
 
 import tiny
 import weightsmith as ws
-from weightsmith.reports.files import read_results
 
 NODES = """
 import sys, ray.cluster_utils
@@ -170,7 +169,7 @@ def test_an_experiment_has_the_same_results_though_a_worker_is_killed(address, f
     assert len(set(places(folder, "merge"))) == 3
     weights = (contents(folder / x, "*.safetensors") for x in ("spread", "alone"))
     assert next(weights) == next(weights)
-    spread, alone = (read_results(folder / x) for x in ("spread", "alone"))
+    spread, alone = (ws.Results.load(folder / x) for x in ("spread", "alone"))
     assert [(x.name, x.mean) for x in spread.rows] == [(x.name, x.mean) for x in alone.rows]
     assert [(x.values, x.score) for x in spread["searched"].search.trials] == [
         (x.values, x.score) for x in alone["searched"].search.trials

@@ -171,7 +171,9 @@ def test_an_experiment_runs_again_without_training(stored):
         assert mean == old_table[name][1]
 
 
-def test_results_are_reported(stored, capsys):
+def test_results_load_and_are_reported(stored, capsys):
+    results = ws.Results.load("experiment")
+    assert (results["fisher"].mean, results["regmean"].mean) == (0.875, 0.75)
     assert main(["report", "experiment"]) == 0
     shown = capsys.readouterr().out
     assert re.search(r"fisher .*87\.5", shown)
@@ -218,6 +220,7 @@ READERS = {
     "experiment/merges/fisher/heads/mood.safetensors": predictor,
     "experiment/merges/fisher/predictor.json": predictor,
     "experiment/statistics/mood-fisher-*/config.json": merge_by_fisher,
+    "experiment/results.json": lambda: ws.Results.load("experiment/results.json"),
     "profile.json": lambda: ws.Profile.load("profile.json"),
 }
 
@@ -228,9 +231,3 @@ def test_a_newer_format_is_refused_and_left_alone(stored, pattern):
     with pytest.raises(ws.InputError, match=r"format.*[Uu]pgrade"):
         READERS[pattern]()
     assert file.exists()
-
-
-def test_newer_results_are_refused(stored, capsys):
-    make_newer("experiment/results.json")
-    assert main(["report", "experiment"]) == 2
-    assert re.search("format 9.*Upgrade", capsys.readouterr().err)

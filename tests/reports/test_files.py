@@ -8,7 +8,7 @@ import pytest
 from reports import samples
 from tiny import command
 from weightsmith.errors import InputError, OutputError
-from weightsmith.reports.files import as_json, read_results, write_results
+from weightsmith.reports.files import as_json, write_results
 from weightsmith.reports.results import Results
 
 ROW = {"name": "a", "scores": {"t": 0.5}, "mean": 0.5}
@@ -17,7 +17,7 @@ ROW = {"name": "a", "scores": {"t": 0.5}, "mean": 0.5}
 def test_results_come_back_as_they_were_written(tmp_path):
     write_results(samples.hostile(), tmp_path)
     assert sorted(os.listdir(tmp_path)) == ["report.html", "results.csv", "results.json"]
-    assert read_results(tmp_path) == read_results(tmp_path / "results.json") == samples.hostile()
+    assert Results.load(tmp_path) == Results.load(tmp_path / "results.json") == samples.hostile()
 
 
 def test_json_leaves_out_what_is_none_except_the_mean():
@@ -30,7 +30,7 @@ def test_json_leaves_out_what_is_none_except_the_mean():
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_any_unicode_encoding_is_read(tmp_path, encoding):
     (tmp_path / "results.json").write_text(json.dumps(samples.MINIMAL), encoding)
-    assert read_results(tmp_path)["ties"].seconds == 1.5
+    assert Results.load(tmp_path)["ties"].seconds == 1.5
 
 
 def test_names_in_the_csv_are_text_and_numbers_are_numbers(tmp_path):
@@ -72,7 +72,7 @@ def test_a_full_disk_leaves_the_old_files(tmp_path, monkeypatch):
         ([], "should hold a JSON object"),
         ({}, "`rows` is missing"),
         ({"format": 2, "lines": []}, "has format 2.*Upgrade"),
-        ({"format": 0, "rows": [ROW]}, "no format 0"),
+        ({"format": 0, "rows": [ROW]}, "has format 0"),
         ({"rows": []}, "`rows` is empty"),
         ({"rows": [ROW, ROW]}, "Several rows are named 'a'"),
         ({"rows": [ROW], "best": "b"}, "`best` is 'b'"),
@@ -91,7 +91,7 @@ def test_a_full_disk_leaves_the_old_files(tmp_path, monkeypatch):
 def test_a_damaged_file_is_refused(tmp_path, data, message):
     (tmp_path / "results.json").write_text(data if isinstance(data, str) else json.dumps(data))
     with pytest.raises(InputError, match=rf"results\.json.*{message}"):
-        read_results(tmp_path)
+        Results.load(tmp_path)
 
 
 def test_one_run_is_printed_and_its_page_written_again(tmp_path):

@@ -77,17 +77,23 @@ def _read(paths: list[Path], name: str, read: Callable[[Path], Run]) -> dict[Pat
             file = path / name if os.path.isdir(path) else path
             if any(os.path.realpath(file) == os.path.realpath(other) for other in runs):
                 raise InputError(f"{path} is given twice. Name each run once.")
-            runs[file] = read(path)
+            if file != path and not os.path.lexists(file):
+                raise InputError(
+                    f"{path} has no {_RESULTS} and no {_PROFILE}. A report takes the folders of "
+                    "`weightsmith run`, `train` and `profile`, once they have finished."
+                )
+            runs[file] = read(file)
     problems.raise_any()
     return runs
 
 
 def _report_results(options: argparse.Namespace) -> None:
-    from weightsmith.reports import files, pages
+    from weightsmith.reports import pages
     from weightsmith.reports.comparison import Comparison
     from weightsmith.reports.ranking import ranking
+    from weightsmith.reports.results import Results
 
-    if len(runs := _read(options.runs, _RESULTS, files.read_results)) == 1:
+    if len(runs := _read(options.runs, _RESULTS, Results.load)) == 1:
         [results] = runs.values()
         show(ranking(results))
         page = pages.report_page(results)

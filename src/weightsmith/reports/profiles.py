@@ -4,23 +4,17 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, Self
 
-from pydantic import ValidationError
-
-from weightsmith.config.spec import explain
 from weightsmith.errors import InputError
 from weightsmith.profiling import verdict
 from weightsmith.profiling.diagnosis import diagnose
-from weightsmith.profiling.document import FORMAT, Document, Prediction
+from weightsmith.profiling.document import Document, Prediction
 from weightsmith.profiling.prediction import Predictor
+from weightsmith.reports.reading import read_record
 from weightsmith.text import harmless
-from weightsmith.weights.files import LocalFile
-from weightsmith.weights.formats.side_files import read_json
 
 PROFILE_FILE = "profile.json"
-_MOST_FAULTS = 5
 
 
 class Profile(Document):
@@ -29,21 +23,7 @@ class Profile(Document):
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """Read a run's folder, or its `profile.json`."""
-        file = Path(path).expanduser()
-        file = file / PROFILE_FILE if file.is_dir() else file
-        data = read_json(LocalFile(file))
-        if type(version := data.get("format")) is not int or version != FORMAT:
-            is_newer = type(version) is int and version > FORMAT
-            raise InputError(
-                f"{file} has format {version!r:.20}, and this weightsmith reads format {FORMAT}. "
-                + ("Upgrade weightsmith." if is_newer else "Name a profile that it wrote.")
-            )
-        try:
-            return cls.model_validate(data)
-        except ValidationError as error:
-            faults = [f"at {'.'.join(map(str, keys))}: {text}" for keys, text in explain(error)]
-            advice = "Mend it, or profile the run again."
-            raise InputError(*(f"{file}: {x} {advice}" for x in faults[:_MOST_FAULTS])) from error
+        return read_record(cls, path, PROFILE_FILE)
 
     def predict(
         self, change: Mapping[str, Any] | None = None, /, *, loader: str | None = None, **keys: Any

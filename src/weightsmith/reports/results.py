@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal
+import os
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any, Literal, Self
 
 from pydantic import Field
 
 from weightsmith.config.spec import Record
 from weightsmith.errors import listing
+from weightsmith.reports.reading import read_record
 
 FORMAT = 1
 RESULTS_FILE = "results.json"
@@ -130,6 +134,11 @@ class Results(Record):
     curves: dict[str, dict[str, list[tuple[int, float]]]] = Field(default_factory=dict)
     stages: list[StageTime] = Field(default_factory=list)
 
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Read a run's folder, or its `results.json`."""
+        return read_record(cls, path, RESULTS_FILE, _inconsistencies)
+
     def __repr__(self) -> str:
         from weightsmith.reports.ranking import ranking
 
@@ -142,3 +151,27 @@ class Results(Record):
             if row.name == name:
                 return row
         raise KeyError(f"There is no row {name!r}, only {listing(x.name for x in self.rows)}.")
+
+
+def _inconsistencies(results: Results) -> Iterator[str]:
+    names = Counter(row.name for row in results.rows)
+    if not names:
+        yield "`rows` is empty."
+    if repeated := [repr(name) for name, count in names.items() if count > 1]:
+        yield f"Several rows are named {listing(repeated)}."
+    if results.best is not None and results.best not in names.keys() - {BASE, EXPERTS}:
+        yield f"`best` is {results.best!r}, which is not one of the ranked rows."
+    for row in results.rows:
+        differences = [*row.against.values(), *row.against_base.values()]
+        intervals = [row.interval, *row.intervals.values(), *(x.interval for x in differences)]
+        if any(each and each[0] > each[1] for each in intervals):
+            yield f"The row {row.name!r} has an interval that ends before it starts."
+    times = [row.seconds or 0 for row in results.rows]
+    times += [x for stage in results.stages for x in (stage.seconds, *stage.spans.values())]
+    if min(times, default=0) < -0.001:  # a span found by subtraction may round to below zero
+        yield "A time is negative."
+    if similar := results.similarity:
+        matrices = similar.cosines, similar.sign_conflicts
+        sizes = {len(line) for matrix in matrices for line in matrix} | {*map(len, matrices)}
+        if sizes | {len(similar.relative_norms)} != {len(similar.experts)}:
+            yield "`similarity` does not have one entry for each of its experts."

@@ -1,0 +1,46 @@
+"""Reading the JSON file that a run has left."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import TypeVar
+
+from pydantic import ValidationError
+
+from weightsmith.config.spec import Record, explain
+from weightsmith.errors import InputError
+from weightsmith.weights.files import LocalFile
+from weightsmith.weights.formats.side_files import read_json
+
+Stored = TypeVar("Stored", bound=Record)
+
+_MOST_FAULTS = 5
+
+
+def read_record(
+    kind: type[Stored],
+    path: str | os.PathLike[str],
+    name: str,
+    check: Callable[[Stored], Iterable[str]] = lambda _: (),
+) -> Stored:
+    """`path` is the file, or a folder that has it by that name. `check` finds further faults."""
+    file, known = Path(path).expanduser(), kind.model_fields["format"].default
+    file = file / name if os.path.isdir(file) else file
+    data = read_json(LocalFile(file))
+    if type(version := data.get("format", known)) is not int or version != known:
+        is_newer = type(version) is int and version > known
+        raise InputError(
+            f"{file} has format {version!r:.20}, and this weightsmith reads format {known}. "
+            + ("Upgrade weightsmith." if is_newer else f"Name a {name} that it wrote.")
+        )
+    try:
+        record = kind.model_validate(data)
+        faults = list(check(record))
+    except ValidationError as error:
+        faults = [f"at {'.'.join(map(str, keys))}: {text}" for keys, text in explain(error)]
+    if faults:
+        advice = "Mend it, or repeat the run that wrote it."
+        raise InputError(*(f"{file}: {fault} {advice}" for fault in faults[:_MOST_FAULTS]))
+    return record
