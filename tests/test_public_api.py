@@ -184,3 +184,32 @@ def test_merge_methods_can_be_written_from_public_names(dtype, tmp_path):
     assert merged("median", models, scale=2) == [5, 3]
     with pytest.raises(ws.InputError, match="3 or more"):
         merged("median", models[:2])
+
+
+def test_a_method_may_do_without_a_base():
+    class Mean(ws.Method):
+        def merge(self, inputs):
+            return inputs.from_base(sum(inputs.deltas) / 2)
+
+    @ws.register("methods")
+    class Either(Mean):
+        base = "optional"
+
+    @ws.register("methods")
+    class Plain(Mean):
+        base = "ordinary"
+
+    ws.register("methods")(Mean)
+    base, *models = ({"w": torch.tensor([x])} for x in (10.0, 2.0, 4.0))
+
+    def merged(method, **given):
+        return ws.merge(method, models, **given)["w"].torch().item()
+
+    assert (merged("either"), merged("either", base=base)) == (3, 3)
+    assert (merged("plain"), merged("plain", base=base)) == (3, 8)
+    with pytest.raises(ws.InputError, match="mean needs a base"):
+        merged("mean")
+    with pytest.raises(ws.InputError, match="Choose from: required, optional, ordinary"):
+
+        class Wrong(Mean):
+            base = False

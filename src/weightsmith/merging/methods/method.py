@@ -95,12 +95,16 @@ class Inputs:
 class Method(Spec):
     """Its fields are its parameters, and its docstring is its documentation."""
 
-    base: ClassVar[Base] = Base.REQUIRED
+    base: ClassVar[str] = Base.REQUIRED  # a plugin writes the word
     fewest: ClassVar[int] = 0  # models, besides a base that is not an ordinary input
     most: ClassVar[int | None] = None
     sweeps: ClassVar[int] = 1  # how often it usually reads its inputs
     needs_data: ClassVar[bool] = False  # so that only an experiment can run it
     statistics: ClassVar[Kind | None] = None  # that it needs of each model
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        cls.base = Base(cls.base)
 
     @abstractmethod
     def merge(self, inputs: Inputs) -> LazyTensor:
