@@ -2,6 +2,7 @@
 
 import inspect
 
+from weightsmith.config.spec import key_names
 from weightsmith.merging.methods import METHODS
 
 HEAD = """\
@@ -42,16 +43,16 @@ def reference() -> str:
     lines = [HEAD, "| Method | Inputs | Data |", "|---|---|---|"]
     for name in METHODS:
         method = METHODS[name]
-        data = "an experiment's" if method.needs_data else "statistics" * bool(method.statistics)
-        lines.append(f"| [`{name}`](#{name}) | {method.needs()} | {data} |")
+        data = "an experiment's" if method._needs_data else "statistics" * bool(method._statistics)
+        lines.append(f"| [`{name}`](#{name}) | {method._needs()} | {data} |")
     for name in METHODS:
         method = METHODS[name]
         lines += ["", f"## {name}", "", inspect.cleandoc(method.__doc__)]
         if method.model_fields:
             lines += ["", "| Parameter | Set for | Default | Meaning |", "|---|---|---|---|"]
-        fields = zip(method.key_names(), method.model_fields.values(), strict=True)
-        for key, field in sorted(fields, key=lambda item: not method.is_per_model(item[0])):
-            each = method.is_per_model(key)
+        fields = zip(key_names(method), method.model_fields.values(), strict=True)
+        for key, field in sorted(fields, key=lambda item: not method._is_per_model(item[0])):
+            each = method._is_per_model(key)
             default = "required"
             if not field.is_required():
                 default = f"`{str(field.default[0] if each else field.default).lower()}`"

@@ -19,7 +19,7 @@ import tiny
 import weightsmith as ws
 from weightsmith.calibration.settings import Calibration, Distillation
 from weightsmith.config.composing import compose
-from weightsmith.config.spec import validate
+from weightsmith.config.spec import key_names, validate
 from weightsmith.data.settings import LoaderSettings
 from weightsmith.evaluation.settings import Scoring
 from weightsmith.experiments.settings import ExperimentConfig
@@ -107,7 +107,7 @@ def test_the_training_pages_have_every_key():
         (ROOT / "docs" / name).read_text() for name in ("training.md", "data.md", "models.md")
     )
     blocks = TrainConfig, Stop, Evaluating, Saving, Logging, LoaderSettings, Lora, SchedulerKeys
-    keys = [key for block in blocks for key in block.key_names()]
+    keys = [key for block in blocks for key in key_names(block)]
     assert [key for key in keys if not re.search(f"`{key}[`:]", text)] == []
 
 
@@ -115,14 +115,14 @@ def test_the_experiment_pages_have_every_key_and_metric():
     text = "".join(
         (ROOT / "docs" / name).read_text() for name in ("experiments.md", "evaluation.md")
     )
-    keys = [*ExperimentConfig.key_names(), *Scoring.key_names(), *METRICS]
+    keys = [*key_names(ExperimentConfig), *key_names(Scoring), *METRICS]
     assert [key for key in keys if f"`{key}`" not in text] == []
 
 
 def test_the_tuning_page_has_every_key():
     text = (ROOT / "docs/tuning.md").read_text()
     blocks = MergeKeys, Range, Tuning, Calibration, Distillation
-    keys = [key for block in blocks for key in block.key_names()]
+    keys = [key for block in blocks for key in key_names(block)]
     assert [key for key in keys if not re.search(f"`{key}[`:]", text)] == []
 
 
@@ -131,9 +131,9 @@ def test_the_tuning_page_has_every_key():
 )
 def test_the_shipped_experiments_have_valid_keys(file):
     for entry in validate(ExperimentConfig, compose(file)).merges.values():
-        assert set(entry.get("parameters", ())) <= set(METHODS[entry["merge_method"]].key_names())
+        assert set(entry.get("parameters", ())) <= set(key_names(METHODS[entry["merge_method"]]))
 
 
 def test_the_recipe_reference_has_every_key():
     text = (ROOT / "docs/recipes.md").read_text()
-    assert [key for key in Recipe.key_names() if f"`{key}`" not in text] == []
+    assert [key for key in key_names(Recipe) if f"`{key}`" not in text] == []

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
+import pydantic
 import pytest
 import torch
 
@@ -109,6 +110,12 @@ def test_signatures_and_members_are_as_listed(name, objects):
         found = getattr(owner if hasattr(owner, key) else objects.get(name, owner), key)
         if member not in OPERATORS and ("(" in member or inspect.isroutine(found)):
             assert key + signature(found) == member
+
+
+def test_a_methods_other_members_are_marked_as_private():
+    unmarked = {x for x in dir(ws.Method) if x[0] != "_"} - set(dir(pydantic.BaseModel))
+    assert unmarked == set(map(name_of, ROWS["ws.Method"][1]))
+    assert [x for x in METHODS if METHODS[x].__private_attributes__] == [], "add `ClassVar`"
 
 
 def test_classes_descend_as_the_page_says():

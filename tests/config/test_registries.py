@@ -13,7 +13,7 @@ import weightsmith as ws
 from weightsmith.config.catalogue import fields_of, json_schema
 from weightsmith.config.components import block_of
 from weightsmith.config.composing import compose
-from weightsmith.config.spec import validate
+from weightsmith.config.spec import key_names, validate
 from weightsmith.registries import REGISTRIES
 from weightsmith.training.settings import TrainConfig
 
@@ -88,7 +88,7 @@ def test_every_entry_shows_its_keys(registry):
     offers = [entry for offers in registry.offered().values() for entry in offers.values()]
     for entry in [*map(registry.__getitem__, registry.built_in), *offers]:
         block = block_of(registry, entry)
-        assert [text.split()[0].strip(":") for text in fields_of(block)] == block.key_names()
+        assert [text.split()[0].strip(":") for text in fields_of(block)] == key_names(block)
 
 
 @pytest.mark.parametrize("way", ["file", "module", "entry point"])

@@ -40,7 +40,7 @@ def gathers(entry: Entry) -> Kind | None:
     """The statistics that its method needs, unless it names them itself."""
     models = entry.get("models") or ()
     is_given = any(isinstance(x, dict) and x.get("statistics") for x in models)
-    return None if is_given else METHODS[entry["merge_method"]].statistics
+    return None if is_given else METHODS[entry["merge_method"]]._statistics
 
 
 def needs_inputs(entry: Entry) -> bool:

@@ -17,7 +17,7 @@ from pydantic import (
 )
 
 from weightsmith.config.documents import Keys
-from weightsmith.config.spec import Spec
+from weightsmith.config.spec import Spec, key_names
 from weightsmith.errors import key_suggestion, listing
 
 
@@ -73,7 +73,7 @@ class Block(Spec):
 
     @classmethod
     def _is_unset(cls, key: str, value: Any) -> bool:
-        return value is None and key in cls.key_names()
+        return value is None and key in key_names(cls)
 
     @model_validator(mode="wrap")
     @classmethod
@@ -90,7 +90,7 @@ class Block(Spec):
     def _reworded(cls, detail: Any) -> Any:
         if detail["type"] != "extra_forbidden":
             return detail
-        key, known = str(detail["loc"][-1]), cls.key_names()
+        key, known = str(detail["loc"][-1]), key_names(cls)
         others = f" Its keys are: {listing(known, 20)}." if known else " It takes no keys."
         text = f"There is no key `{key:.60}` in this block.{key_suggestion(key, known) or others}"
         return _detail(detail["loc"], text)

@@ -16,6 +16,7 @@ from pydantic import ConfigDict, Field, TypeAdapter, ValidationError, WrapValida
 
 from weightsmith.config.blocks import Block, Located, located
 from weightsmith.config.registry import Registry
+from weightsmith.config.spec import key_names
 
 PREFIX = "argument_"  # keeps a key such as `copy` or `json` apart from pydantic's own names
 REQUIRED = inspect.Parameter.empty
@@ -86,7 +87,7 @@ def block_for(
     parameters = {
         name: parameter
         for name, parameter in signature.parameters.items()
-        if name not in given and name not in base.key_names()
+        if name not in given and name not in key_names(base)
     }
 
     class Arguments(base):  # type: ignore[misc,valid-type]
@@ -96,7 +97,7 @@ def block_for(
 
         @classmethod
         def _is_unset(cls, key: str, value: Any) -> bool:
-            return value is None and key in base.key_names()  # an argument may well be None
+            return value is None and key in key_names(base)  # an argument may well be None
 
     fields: dict[str, Any] = {
         PREFIX + name: (

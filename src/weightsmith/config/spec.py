@@ -27,16 +27,16 @@ class Spec(BaseModel):
         protected_namespaces=(),
     )
 
-    @classmethod
-    def key_names(cls) -> list[str]:
-        """The fields, as they are written in a file."""
-        return [field.alias or name for name, field in cls.model_fields.items()]
-
 
 class Record(Spec):
     """A part of a stored file. A later release may add keys without a new format."""
 
     model_config = ConfigDict(extra="ignore")
+
+
+def key_names(spec: type[BaseModel]) -> list[str]:
+    """Its fields, as they are written in a file."""
+    return [field.alias or name for name, field in spec.model_fields.items()]
 
 
 def validate(spec: type[SpecType], document: Document) -> SpecType:

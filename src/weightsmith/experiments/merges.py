@@ -14,6 +14,7 @@ from weightsmith.calibration.keeping import Entry, Keeper, Planning
 from weightsmith.calibration.lab import Lab
 from weightsmith.config.blocks import located
 from weightsmith.config.documents import Document, placing
+from weightsmith.config.spec import key_names
 from weightsmith.errors import (
     InputError,
     WeightsmithNote,
@@ -128,7 +129,7 @@ def _entry(experiment: Experiment, name: str, experts: list[str]) -> Entry:
                 f"{where}: There is no expert {word!r:.80}. The experts are: "
                 f"{listing(experts, 12)}. Name a Hub model with its owner."
             )
-    for key in map(str, entry.keys() - set(Recipe.key_names())):
+    for key in map(str, entry.keys() - set(key_names(Recipe))):
         if hint := suggestion(key, MergeKeys.model_fields):
             raise InputError(f"{where}: There is no key {key!r:.80}.{hint}")
     with suppress(InputError):  # planning says what is wrong
@@ -143,7 +144,7 @@ def _completed(experiment: Experiment, entry: Entry, experts: list[str]) -> dict
     if str(recipe.get("merge_method")) not in METHODS:
         return recipe
     is_plain = isinstance(recipe.get("parameters") or {}, dict)
-    if "weight" in METHODS[recipe["merge_method"]].key_names() and is_plain:
+    if "weight" in key_names(METHODS[recipe["merge_method"]]) and is_plain:
         recipe["parameters"] = {"weight": 1.0, **(recipe.get("parameters") or {})}
     family = experiment.bench.scorer.family
     if family.head_tensors() and family.backbone is family.module:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from weightsmith.config.documents import Document
+from weightsmith.config.spec import key_names
 from weightsmith.errors import InputError, suggestion
 from weightsmith.merging.methods import METHODS
 from weightsmith.merging.planning.plan import plan_merge
@@ -35,7 +36,7 @@ def merge(
     a recipe's other top-level keys, such as `seed` and `dtype`. `strict` makes warnings errors.
     """
     overrides = {
-        k: settings.pop(k) for k in Recipe.key_names() if k in settings and k not in _INPUT_KEYS
+        k: settings.pop(k) for k in key_names(Recipe) if k in settings and k not in _INPUT_KEYS
     }
     if models is not None and isinstance(how, str):
         parameters = overrides.pop("parameters", {})
@@ -68,7 +69,7 @@ def _recipe(
         return loaded.setdefault(id(model), (load(model), model))[0]
 
     entries = [{"model": reference(model), "parameters": {}} for model in models]
-    if "weight" in method.key_names() and "weight" not in settings:
+    if "weight" in key_names(method) and "weight" not in settings:
         parameters.setdefault("weight", 1.0)
     if (statistics := settings.pop("statistics", None)) is not None:
         if not isinstance(statistics, list | tuple) or len(statistics) != len(entries):
@@ -77,12 +78,12 @@ def _recipe(
             entry["statistics"] = reference(own)
     for keyword, value in settings.items():
         key = keyword.removesuffix("_")
-        if key not in method.key_names():
-            hint = suggestion(key, [*method.key_names(), *Recipe.key_names(), "base"])
+        if key not in key_names(method):
+            hint = suggestion(key, [*key_names(method), *key_names(Recipe), "base"])
             raise InputError(f"{name} has no parameter {keyword!r}.{hint}")
         value = value.tolist() if hasattr(value, "tolist") else value
         is_list = isinstance(value, list | tuple) and not any(isinstance(v, Mapping) for v in value)
-        if is_list and method.is_per_model(key):
+        if is_list and method._is_per_model(key):
             if len(value) != len(entries):
                 raise InputError(
                     f"There are {len(entries)} models, but {len(value)} values of {key}."

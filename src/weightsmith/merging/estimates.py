@@ -26,7 +26,7 @@ class Estimate(NamedTuple):
 def estimate(plan: Plan) -> Estimate:
     outcomes = [outcome for stage in plan.stages for outcome in stage.outcomes if outcome.tensor]
     moved = sum(
-        x.tensor.nbytes * (1 + (len(x.inputs) + 1) * (x.method.sweeps if x.method else 1))
+        x.tensor.nbytes * (1 + (len(x.inputs) + 1) * (x.method._sweeps if x.method else 1))
         for x in outcomes
         if x.tensor
     )

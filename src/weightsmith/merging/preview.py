@@ -75,7 +75,7 @@ def _coefficients(stage: StagePlan) -> Iterator[str]:
             layers.setdefault(layer, {}).setdefault(row, []).append(place.rest if place else "")
     if not layers:
         return
-    columns = [key for key, seen in settings.items() if len(seen) > 1 or method.is_per_model(key)]
+    columns = [key for key, seen in settings.items() if len(seen) > 1 or method._is_per_model(key)]
     rows = [["Tensors", "Models", *columns]]
     for layer, groups in layers.items():
         for (sources, *cells), names in groups.items():

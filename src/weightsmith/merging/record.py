@@ -8,6 +8,7 @@ from typing import Any
 
 from weightsmith._version import VERSION
 from weightsmith.config.documents import write_documents
+from weightsmith.config.spec import key_names
 from weightsmith.merging.methods import METHODS
 from weightsmith.merging.planning.stage import StagePlan
 from weightsmith.merging.recipe.references import Reference
@@ -39,7 +40,7 @@ def record_files(plans: Sequence[StagePlan]) -> dict[str, bytes]:
 
 def _resolved(plan: StagePlan, stages: dict[Checkpoint, str | None]) -> dict[str, Any]:
     recipe = plan.stage.recipe
-    known = METHODS[recipe.merge_method].key_names()
+    known = key_names(METHODS[recipe.merge_method])
 
     def plain(value: Any, key: str = "") -> Any:
         if isinstance(value, Part):

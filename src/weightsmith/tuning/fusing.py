@@ -176,7 +176,7 @@ class Fuser:
 
     def _check(self) -> None:
         keys, lab = self.keys, self.lab
-        if self.method.needs_data:
+        if self.method._needs_data:
             listed(self.entry, lab.models)
             if self.method.base is Base.ORDINARY and self.entry.get("base_model"):
                 raise InputError(

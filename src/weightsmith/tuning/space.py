@@ -12,6 +12,7 @@ from weightsmith.calibration.entries import listed, merged_names, with_parameter
 from weightsmith.calibration.filters import as_filters, layer_of
 from weightsmith.calibration.keeping import Entry
 from weightsmith.config.choices import unknown
+from weightsmith.config.spec import key_names
 from weightsmith.errors import InputError, counted
 from weightsmith.merging.architecture.layers import in_layer
 from weightsmith.merging.methods import METHODS
@@ -62,13 +63,13 @@ class Dimension(NamedTuple):
 class Space:
     def __init__(self, entry: Entry, ranges: Mapping[str, Range], known: Mapping[str, Any]) -> None:
         self._entry, self._known, method = entry, known, METHODS[entry["merge_method"]]
-        fields = dict(zip(method.key_names(), method.model_fields.values(), strict=True))
+        fields = dict(zip(key_names(method), method.model_fields.values(), strict=True))
         self.dimensions: dict[str, Dimension] = {}
         self._groups: dict[int, dict[str, int]] = {}  # by their count: each tensor's group
         for key, own in ranges.items():
             if key not in fields:
                 raise InputError(f"`search`: {unknown('parameter', key, fields)}")
-            if own.by is Owner.EXPERT and not method.is_per_model(key):
+            if own.by is Owner.EXPERT and not method._is_per_model(key):
                 raise InputError(f"`{key}` has one value for all the models. Remove `by`.")
             kind = fields[key].annotation
             if not own.values and isinstance(kind, type) and issubclass(kind, bool | str):

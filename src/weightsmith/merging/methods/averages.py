@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Self
+from typing import ClassVar, Self
 
 import numpy as np
 from pydantic import Field, model_validator
@@ -45,7 +45,7 @@ class Linear(Method):
             check_weight_sum(self.weight, "normalize")
         return self
 
-    def doubts(self, models: int) -> Iterator[str]:
+    def _doubts(self, models: int) -> Iterator[str]:
         return cancelled_weight(self.weight if self.normalize else (), "normalize")
 
 
@@ -57,7 +57,7 @@ class ModelStock(Method):
     """
 
     fewest = 2
-    sweeps = 2
+    _sweeps: ClassVar[int] = 2
 
     filter_wise: bool = Field(False, description="Find `t` for each row, along the last axis.")
 

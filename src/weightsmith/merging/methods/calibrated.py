@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import ClassVar
+
 import numpy as np
 from pydantic import Field
 
@@ -44,7 +46,7 @@ class Fisher(_Calibrated):
     scaled to a mean of 1 over the model. What no task uses is averaged.
     """
 
-    statistics = Kind.FISHER
+    _statistics: ClassVar[Kind] = Kind.FISHER
 
     epsilon: float = Field(1e-6, ge=1e-30, description="A larger one is nearer to the average.")
 
@@ -65,7 +67,7 @@ class RegMean(_Calibrated):
     has, unused layers and all other tensors are averaged.
     """
 
-    statistics = Kind.GRAM
+    _statistics: ClassVar[Kind] = Kind.GRAM
 
     alpha: float = Field(0.9, ge=0, le=1, description="How far to trust the correlations.")
 
@@ -76,7 +78,7 @@ class RegMean(_Calibrated):
             delta = delta + ArrayTensor(reused(key, lambda: self._correction(inputs)))
         return inputs.from_base(self.lambda_ * delta)
 
-    def cost(self, inputs: Inputs) -> Cost:
+    def _cost(self, inputs: Inputs) -> Cost:
         if not inputs.statistics:
             return Cost()
         side, size = inputs.statistics[0].tensor.shape[0], inputs.models[0].size
@@ -89,7 +91,7 @@ class RegMean(_Calibrated):
         deltas = part_readers([delta - mean for delta in inputs.deltas])
         each_gram = part_readers([x.tensor for x in inputs.statistics])
         placed = current_engine().backend.placed
-        with turn(self.cost(inputs), "Solving for it"):
+        with turn(self._cost(inputs), "Solving for it"):
             wide = widened(placed(np.zeros(0, np.float32)))
             grams, target = zeros((side, side), wide), zeros((side, size // side), wide)
             for weight, read_delta, read_gram in zip(self.weight, deltas, each_gram, strict=True):

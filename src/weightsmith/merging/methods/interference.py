@@ -114,7 +114,7 @@ class Opcm(MatrixMethod):
     )
     earlier: int = Field(1, ge=1, description="How many experts the first model holds.")
 
-    def prepare(self, inputs: Inputs) -> None:
+    def _prepare(self, inputs: Inputs) -> None:
         if self.scaling is Scaling.NORM:
             inputs.whole_model.statistic(_sums_and_scale)
 

@@ -92,7 +92,7 @@ class MatrixMethod(Method):
     def gram_side(self, rows: int, columns: int) -> int:
         return min(rows, columns)
 
-    def cost(self, inputs: Inputs) -> Cost:
+    def _cost(self, inputs: Inputs) -> Cost:
         if (stack := self._stack(inputs)) is None:
             return Cost()
         count, (rows, columns) = stack[0], stack[:0:-1] if inputs.is_transposed else stack[1:]
@@ -143,7 +143,7 @@ class MatrixMethod(Method):
             matrix = matrix.reshape(rows, columns)
             return matrix.T if inputs.is_transposed else matrix
 
-        with turn(self.cost(inputs), "Merging it whole") as own:
+        with turn(self._cost(inputs), "Merging it whole") as own:
             result = np.empty((count, rows, columns), real)
             for number, out in enumerate(result):
                 out = out.T if inputs.is_transposed else out

@@ -98,39 +98,41 @@ class Method(Spec):
     base: ClassVar[str] = Base.REQUIRED  # a plugin writes the word
     fewest: ClassVar[int] = 0  # models, besides a base that is not an ordinary input
     most: ClassVar[int | None] = None
-    sweeps: ClassVar[int] = 1  # how often it usually reads its inputs
-    needs_data: ClassVar[bool] = False  # so that only an experiment can run it
-    statistics: ClassVar[Kind | None] = None  # that it needs of each model
+    # A subclass repeats the `ClassVar` of these, or pydantic makes them attributes of instances.
+    _sweeps: ClassVar[int] = 1  # how often it usually reads its inputs
+    _needs_data: ClassVar[bool] = False  # so that only an experiment can run it
+    _statistics: ClassVar[Kind | None] = None  # that it needs of each model
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        cls.base = Base(cls.base)
+        if "base" in vars(cls):
+            cls.base = Base(cls.base)
 
     @abstractmethod
     def merge(self, inputs: Inputs) -> LazyTensor:
         """Called once the tensor is needed, so it may take statistics. There is a model or more."""
 
-    def prepare(self, inputs: Inputs) -> None:
+    def _prepare(self, inputs: Inputs) -> None:
         """Take any statistic of the whole model, so that a cluster's workers are given it."""
 
-    def cost(self, inputs: Inputs) -> Cost:
+    def _cost(self, inputs: Inputs) -> Cost:
         """What it needs to work on this tensor whole, if it does. It reads nothing."""
         return Cost()
 
-    def doubts(self, models: int) -> Iterator[str]:
+    def _doubts(self, models: int) -> Iterator[str]:
         """Settings that are allowed, but unlikely to do what their author meant."""
         return iter(())
 
     @classmethod
-    def is_per_model(cls, key: str) -> bool:
+    def _is_per_model(cls, key: str) -> bool:
         return key in cls.model_fields and _EACH in cls.model_fields[key].metadata
 
     @classmethod
-    def accepts(cls, models: int) -> bool:
+    def _accepts(cls, models: int) -> bool:
         return models >= cls.fewest and (cls.most is None or models <= cls.most)
 
     @classmethod
-    def needs(cls) -> str:
+    def _needs(cls) -> str:
         """Its inputs, in words."""
         count = f"{cls.fewest or 1} or more models"
         if cls.most is not None:

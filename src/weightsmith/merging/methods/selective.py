@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from typing import ClassVar
 
 import numpy as np
 from pydantic import Field
@@ -51,7 +52,7 @@ class ArceeFusion(Method):
     """
 
     fewest = most = 1
-    sweeps = 3
+    _sweeps: ClassVar[int] = 3
 
     def merge(self, inputs: Inputs) -> LazyTensor:
         base, model = inputs.with_base
@@ -71,7 +72,7 @@ class Sce(Method):
     `select_topk` under 1 gives the base.
     """
 
-    sweeps = 3
+    _sweeps: ClassVar[int] = 3
 
     select_topk: float = Field(1.0, description="The share of the varying positions to merge.")
     int8_mask: bool = Field(False, description="Accepted for mergekit's sake; changes nothing.")
@@ -87,7 +88,7 @@ class Sce(Method):
         weights = equal if energies.sum() < 1e-6 else energies / energies.sum()
         return inputs.from_base(agreeing_sum(deltas, [*weights], average=True, voices=[*equal]))
 
-    def doubts(self, models: int) -> Iterator[str]:
+    def _doubts(self, models: int) -> Iterator[str]:
         if models == 1 and self.select_topk < 1:
             yield "With one model nothing varies, so sce with `select_topk` under 1 gives the base"
 
@@ -122,7 +123,7 @@ class RamPlusTl(Ram):
     shared and unique changes in the tensor.
     """
 
-    sweeps = 2
+    _sweeps: ClassVar[int] = 2
 
     r: float = Field(0.1, description="How much to strengthen.")
     alpha: float = Field(0.2, description="The cap on the ratio of shared to unique changes.")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Self
+from typing import ClassVar, Self
 
 import numpy as np
 from pydantic import Field, model_validator
@@ -34,7 +34,7 @@ class Slerp(Method):
     """
 
     fewest = most = 1
-    sweeps = 2
+    _sweeps: ClassVar[int] = 2
 
     t: float = Field(description="0 gives the base, and 1 the other model.")
 
@@ -42,7 +42,7 @@ class Slerp(Method):
         ends = inputs.with_base
         return weighted_sum(ends, arc_weights(gram(ends), self.t, straight_above=0.9995))
 
-    def doubts(self, models: int) -> Iterator[str]:
+    def _doubts(self, models: int) -> Iterator[str]:
         if not -1 <= self.t <= 2:
             yield f"`t` goes from 0 to 1 between the models, so {self.t:g} lies far beyond them"
 
@@ -56,7 +56,7 @@ class NuSlerp(Method):
 
     base = Base.OPTIONAL
     fewest = most = 2
-    sweeps = 2
+    _sweeps: ClassVar[int] = 2
 
     weight: PerModel = Field(description="The model's pull.")
     nuslerp_flatten: bool = Field(True, description="One angle for the tensor, not one per row.")
@@ -79,7 +79,7 @@ class NuSlerp(Method):
             first, second = (per_row(each, x) for each in row_grams(ends, weights).T)
         return inputs.from_base(first * x + second * y)
 
-    def doubts(self, models: int) -> Iterator[str]:
+    def _doubts(self, models: int) -> Iterator[str]:
         if self.nuslerp_row_wise and self.nuslerp_flatten:
             yield "`nuslerp_row_wise` does nothing unless `nuslerp_flatten` is false"
 
@@ -94,7 +94,7 @@ class MultiSlerp(Method):
 
     base = Base.OPTIONAL
     fewest = 1
-    sweeps = 2
+    _sweeps: ClassVar[int] = 2
 
     weight: PerModel = Field(description="The model's pull.")
     normalize_weights: bool = Field(True, description="Divide by the sum of the weights.")
@@ -121,7 +121,7 @@ class MultiSlerp(Method):
             check_weight_sum(self.weight, "normalize_weights")
         return self
 
-    def doubts(self, models: int) -> Iterator[str]:
+    def _doubts(self, models: int) -> Iterator[str]:
         if models == 1 and self.weight != (1,):
             yield "multislerp returns a single model as it is, whatever its weight"
 
@@ -135,7 +135,7 @@ class Karcher(Method):
 
     base = Base.ORDINARY
     fewest = 1
-    sweeps = 2
+    _sweeps: ClassVar[int] = 2
 
     max_iter: int = Field(10, ge=0, le=100_000, description="The most steps to take.")
     tol: float = Field(1e-5, ge=0, description="Stop at a step shorter than this.")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator, Sequence
 from enum import auto
 from functools import partial
-from typing import Annotated, Self
+from typing import Annotated, ClassVar, Self
 
 from pydantic import Field, model_validator
 
@@ -51,20 +51,20 @@ class _TaskVectors(Method):
         combined = agreeing_sum(deltas, self.weight, average=self.normalize)
         return inputs.from_base(self.lambda_ * combined)
 
-    def doubts(self, models: int) -> Iterator[str]:
+    def _doubts(self, models: int) -> Iterator[str]:
         return cancelled_weight(self.weight if self.normalize else (), "normalize")
 
 
 class _Thinning(_TaskVectors):
-    sweeps = 2
+    _sweeps: ClassVar[int] = 2
 
     density: PerModel = Field((1.0,), description="The share of the delta's elements to keep.")
 
     def rescaled(self, inputs: Inputs, pruned: Tensors) -> Tensors:
         return restore_l1_norms(pruned, inputs.deltas) if self.rescale else pruned
 
-    def doubts(self, models: int) -> Iterator[str]:
-        yield from super().doubts(models)
+    def _doubts(self, models: int) -> Iterator[str]:
+        yield from super()._doubts(models)
         if not all(0 <= density <= 1 + 1e-9 for density in self.density):
             yield (
                 f"A density is a share from 0 to 1, but these are {list(self.density)}; above 1 "
@@ -135,7 +135,7 @@ class Ties(_Thinning):
         Trim.TENSOR, description="Rank magnitudes within each `tensor`, or over the whole `model`."
     )
 
-    def prepare(self, inputs: Inputs) -> None:
+    def _prepare(self, inputs: Inputs) -> None:
         if self.trim is Trim.MODEL:
             inputs.whole_model.statistic(_whole_model_cuts)
 

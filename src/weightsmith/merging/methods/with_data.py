@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from enum import auto
+from typing import ClassVar
 
 from pydantic import Field
 
@@ -14,7 +15,7 @@ from weightsmith.weights.tensor import LazyTensor
 
 
 class WithData(Method):
-    needs_data = True
+    _needs_data: ClassVar[bool] = True
 
     def merge(self, inputs: Inputs) -> LazyTensor:
         raise InputError("This method needs data, so only an experiment can run it.")

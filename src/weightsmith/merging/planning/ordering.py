@@ -64,7 +64,7 @@ def worth_writing(stages: Sequence[Stage]) -> set[str | None]:
             written.add(stage.recipe.name)
             times = 1
         # Its statistics are remembered, so only its last sweep is repeated.
-        sweeps = METHODS[stage.recipe.merge_method].sweeps
+        sweeps = METHODS[stage.recipe.merge_method]._sweeps
         reads.update(dict.fromkeys(_mentions(stage), sweeps - 1 + times))
     return written
 

@@ -37,7 +37,7 @@ class Resolver:
         places: dict[Keys, Keys] = {}
         complete = True
         for key, field in self._fields.items():
-            per_model = self._method.is_per_model(key)
+            per_model = self._method._is_per_model(key)
             found = []
             for index, source in enumerate(experts) if per_model else [(0, None)]:
                 levels = [source.level, *segment.levels] if source else segment.levels
@@ -97,7 +97,7 @@ class Resolver:
                     place = self._where(*places[keys[:2]]) if keys[:2] in places else where
                     self._findings.fault(f"{place}: {text}")
             else:
-                for doubt in method.doubts(models):
+                for doubt in method._doubts(models):
                     self._findings.doubt(f"{where}: {doubt}.")
         return self._built[signature]
 
@@ -108,7 +108,7 @@ class Resolver:
         for part, keys in parts(self._stage.recipe):
             is_model = isinstance(part, ModelEntry)
             for key, setting in getattr(part, "parameters", {}).items():
-                per_model = self._method.is_per_model(key)
+                per_model = self._method._is_per_model(key)
                 if key not in self._fields or (is_model and not per_model):
                     continue
                 if keys in bases:

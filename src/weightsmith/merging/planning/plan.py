@@ -78,7 +78,7 @@ def plan_merge(
 def _check_means(plan: StagePlan, is_trial: bool, findings: Findings) -> None:
     """Whether the stage has the data and the memory that it needs."""
     name, where = plan.stage.recipe.merge_method, plan.stage.document.where("merge_method")
-    if METHODS[name].needs_data and not is_trial:
+    if METHODS[name]._needs_data and not is_trial:
         findings.fault(
             f"{where}: {name} needs the tasks' data. List it under `merges` in an experiment, for "
             "`weightsmith run`."

@@ -306,9 +306,9 @@ class Segmenter:
         segment = Segment(sources, None if ordinary else base, levels)
         if method.base is Base.REQUIRED and not base:
             raise InputError(f"{where}: {name} needs a base. Name it with `base_model`.")
-        if not method.accepts(count := len(segment.experts)):
+        if not method._accepts(count := len(segment.experts)):
             besides = " besides the base" if segment.base else ", with the base" if base else ""
-            raise InputError(f"{where}: {name} takes {method.needs()}, but has {count}{besides}.")
+            raise InputError(f"{where}: {name} takes {method._needs()}, but has {count}{besides}.")
         if not count and not sliced:
             self._findings.doubt(f"{where}: There is no model but the base, so it is only copied.")
         return segment

@@ -148,7 +148,7 @@ class TensorMaker:
     ) -> Outcome:
         experts = [source for source in segment.experts if source in present]
         lacking = [source for source in segment.sources if source not in present]
-        runs = bool(experts) and self._method.accepts(len(experts)) and segment.base not in lacking
+        runs = bool(experts) and self._method._accepts(len(experts)) and segment.base not in lacking
         # A lone tensor is no merge, whatever weight its model has among the others.
         runs = runs and not (lacking and len(present) == 1)
         averaged = not runs and len(present) > 1 and segment.base not in present
@@ -189,17 +189,17 @@ class TensorMaker:
             self._whole_model.members.append((method, inputs))
             reads = [*xs, *(x.tensor for x in inputs.statistics)]
             build = partial(_compute, method, inputs, dtype)
-            prepares = type(method).prepare is not Method.prepare
-            prepare = partial(method.prepare, inputs) if prepares else None
+            prepares = type(method)._prepare is not Method._prepare
+            prepare = partial(method._prepare, inputs) if prepares else None
             return Deferred(xs[0].shape, dtype, reads, build, prepare)
 
         used = [(source.model, task.input_names[source]) for source in experts]
         tensor = self._once(task, [*xs, method], defer)
-        return Outcome(task.name, tensor, remark, method, used, method.cost(inputs))
+        return Outcome(task.name, tensor, remark, method, used, method._cost(inputs))
 
     def _statistics_of(self, source: Source) -> dict[str, Statistic]:
         if source not in self._statistics:
-            self._statistics[source], kind = {}, self._method.statistics
+            self._statistics[source], kind = {}, self._method._statistics
             where, method = self._where(*source.level.keys), self._recipe.merge_method
             if source.statistics and not kind:
                 self._findings.doubt(f"{where}: `statistics` is ignored, as {method} uses none.")

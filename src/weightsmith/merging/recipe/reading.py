@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from weightsmith.config.documents import Document, Keys, read_documents
-from weightsmith.config.spec import validate
+from weightsmith.config.spec import key_names, validate
 from weightsmith.errors import InputError, suggestion
 from weightsmith.merging.findings import Findings
 from weightsmith.merging.methods import METHODS
@@ -72,8 +72,8 @@ def _recipe(document: Document, findings: Findings) -> Recipe:
         try:
             recipe = validate(Recipe, replace(document, data=rest))
         except InputError:
-            for key in data.keys() - Recipe.key_names():
-                if hint := suggestion(str(key), Recipe.key_names() - data.keys()):
+            for key in data.keys() - key_names(Recipe):
+                if hint := suggestion(str(key), key_names(Recipe) - data.keys()):
                     findings.fault(f"{document.where(key)}: There is no key `{key}`.{hint}")
             raise error from None
         for problem in error.problems:
@@ -95,7 +95,7 @@ def parts(part: object, keys: Keys = ()) -> Iterator[tuple[Part, Keys]]:
 def _check_keys(stage: Stage, findings: Findings) -> None:
     recipe, document = stage.recipe, stage.document
     method = METHODS[recipe.merge_method]
-    known = method.key_names()
+    known = key_names(method)
 
     def ignored(keys: Keys, reason: str) -> None:
         findings.doubt(
@@ -103,7 +103,7 @@ def _check_keys(stage: Stage, findings: Findings) -> None:
         )
 
     def home(key: str) -> str:
-        if key in Recipe.key_names():
+        if key in key_names(Recipe):
             return "It belongs at the top level."
         if key == "layer_range":
             return "It belongs beside `model`, in the `sources` of a slice."
@@ -116,13 +116,13 @@ def _check_keys(stage: Stage, findings: Findings) -> None:
         return ""
 
     for keys in document.repeated:
-        if keys not in document.anchored or keys[0] in Recipe.key_names():
+        if keys not in document.anchored or keys[0] in key_names(Recipe):
             findings.doubt(
                 f"{document.where(*keys)}: `{keys[-1]}` is given twice. This one counts."
             )
     for part, keys in parts(recipe):
         for key in part.model_extra or {}:
-            hint = suggestion(key, [*part.key_names(), *known])
+            hint = suggestion(key, [*key_names(type(part)), *known])
             if key in known:
                 ignored((*keys, key), "It belongs under `parameters`.")
             elif hint or keys or (key,) not in document.anchored:  # it may just hold anchors
@@ -136,6 +136,6 @@ def _check_keys(stage: Stage, findings: Findings) -> None:
                 hint = suggestion(key, known) or f" It has: {', '.join(known)}." * bool(known)
                 reason = f"{recipe.merge_method} has no such parameter.{hint}"
                 ignored((*keys, "parameters", key), home(key) or reason)
-            elif isinstance(part, ModelEntry) and not method.is_per_model(key):
+            elif isinstance(part, ModelEntry) and not method._is_per_model(key):
                 reason = "All models share it, so it belongs in the top-level `parameters`."
                 ignored((*keys, "parameters", key), reason)
