@@ -15,7 +15,7 @@ import tiny
 import weightsmith as ws
 from fusions import TASKS, accuracy, data_of, expert_of, live, run
 from reports.browsing import PHONE, browser, visit  # noqa: F401
-from weightsmith.tuning.fusing import Fuser
+from weightsmith.tuning.fusers import AutoFuser
 
 pytestmark = pytest.mark.filterwarnings("ignore::weightsmith.errors.WeightsmithNote")
 edges_allowed = pytest.mark.filterwarnings("ignore:.*at the edge of its range")
@@ -205,12 +205,12 @@ class Guarded(torch.utils.data.Dataset):
 
 
 def test_auto_never_sees_the_test_split(tmp_path, monkeypatch):
-    def watched(*arguments, fuse=Fuser.fuse):
+    def watched(*arguments, fuse=AutoFuser.fuse):
         with monkeypatch.context() as patch:
             patch.setattr(Guarded, "is_watching", True)
             return fuse(*arguments)
 
-    monkeypatch.setattr(Fuser, "fuse", watched)
+    monkeypatch.setattr(AutoFuser, "fuse", watched)
     monkeypatch.setattr("weightsmith.tuning.auto._LEAST_STEPS", 100)
     rows = []
     for out, shift in ("a", 0), ("b", 1):

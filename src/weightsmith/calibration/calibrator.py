@@ -12,6 +12,8 @@ from weightsmith.calibration.adamerging import learn_weights
 from weightsmith.calibration.batchnorm import estimate_again
 from weightsmith.calibration.distilling import deadline_for, distil, lessons_for, usual_rate
 from weightsmith.calibration.entries import (
+    Entry,
+    Planning,
     listed,
     merged_names,
     method_of,
@@ -21,8 +23,9 @@ from weightsmith.calibration.entries import (
 from weightsmith.calibration.filters import as_filters
 from weightsmith.calibration.fisher import gather_fisher
 from weightsmith.calibration.grams import gather_grams, linear_layers
-from weightsmith.calibration.keeping import REFINED, STATISTICS, Entry, Keeper, Planning
+from weightsmith.calibration.keeping import REFINED, STATISTICS, Keeper
 from weightsmith.calibration.lab import Feed, Lab, parameters_among
+from weightsmith.calibration.outputs import has_classes
 from weightsmith.calibration.settings import DataKeys, Distillation
 from weightsmith.calibration.stagewise import Statistics, stagewise_grams
 from weightsmith.errors import InputError, listing
@@ -61,6 +64,18 @@ class Calibrator:
             names = listed(entry, self.lab.models)
             entry = self._with(entry, dict.fromkeys(names, as_checkpoint(kind, {})))
         return self.planning(entry)
+
+    def check(self, entry: Entry, plan: Plan) -> None:
+        """Whether the tasks have the inputs and the outputs that it needs."""
+        if not (tasks := self._taught()):
+            raise InputError("This merge has no expert to learn from. Name one in its `models`.")
+        if METHODS[entry["merge_method"]] is AdaMerging:
+            method_of(plan)
+            if others := [x for x in tasks if not has_classes(self.lab.tasks[x])]:
+                raise InputError(
+                    f"adamerging needs classes or tokens, and {listing(others)} has none. Use "
+                    "`distill`, or `search` with `by: expert`."
+                )
 
     def ordinary(self, entry: Entry) -> Entry:
         """The same merge, as `weightsmith merge` can make it."""

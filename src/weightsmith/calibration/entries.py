@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from weightsmith.calibration.keeping import Entry
 from weightsmith.errors import InputError, listing
 from weightsmith.merging.methods.method import Method
 from weightsmith.merging.planning.plan import Plan
+
+Entry = dict[str, Any]  # a recipe that names its models as the experiment does
+Planning = Callable[[Entry], Plan]
 
 
 def listed(entry: Entry, known: Mapping[str, Any]) -> dict[str, dict[str, Any]]:

@@ -1,15 +1,12 @@
-"""What calibration and tuning need of an experiment: its planner, and its memory."""
+"""What calibration and tuning need of an experiment's memory."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Protocol
 
-from weightsmith.merging.planning.plan import Plan
 from weightsmith.weights.checkpoint import Checkpoint
 
-Entry = dict[str, Any]  # a recipe that names its models as the experiment does
-Planning = Callable[[Entry], Plan]
 STATISTICS, REFINED = "statistics", "refined"  # folders
 
 

@@ -10,7 +10,8 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
-from weightsmith.calibration.keeping import Entry, Keeper, Planning
+from weightsmith.calibration.entries import Entry, Planning
+from weightsmith.calibration.keeping import Keeper
 from weightsmith.calibration.lab import Lab
 from weightsmith.config.blocks import located
 from weightsmith.config.documents import Document, placing
@@ -29,6 +30,7 @@ from weightsmith.merging.methods.method import Base
 from weightsmith.merging.planning.plan import Plan, plan_merge
 from weightsmith.merging.recipe.schema import Recipe
 from weightsmith.reports.results import BASE, Flag
+from weightsmith.tuning.fusers import fuser_for
 from weightsmith.tuning.fusing import Fuser
 from weightsmith.tuning.settings import MergeKeys
 from weightsmith.weights.checkpoint import Checkpoint
@@ -76,8 +78,9 @@ class Planner:
             METHODS[str(entry.get("merge_method"))]
         except InputError:
             planning(entry)  # it says what is wrong, with the line
+        keys = MergeKeys.of(experiment.config.merges[name])
         with placing(experiment.document.where("merges", name)):
-            return Fuser(entry, MergeKeys.of(experiment.config.merges[name]), lab, keeper, planning)
+            return fuser_for(entry, keys)(entry, keys, lab, keeper, planning)
 
     def _plan(
         self,

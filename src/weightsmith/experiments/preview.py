@@ -8,7 +8,8 @@ from weightsmith.config.sizes import format_size
 from weightsmith.errors import counted, listing
 from weightsmith.experiments.experts import Trainees
 from weightsmith.text import brief_seconds, harmless, table
-from weightsmith.tuning.estimates import needs_of, seconds_a_sample
+from weightsmith.tuning.estimates import seconds_a_sample
+from weightsmith.tuning.fusers import Chooser
 from weightsmith.tuning.fusing import Fuser
 
 
@@ -24,12 +25,12 @@ def preview(fusers: Mapping[str, Fuser], trainees: Trainees) -> list[str]:
     rows = [("Merge", "Method", "Data", "Time", "Memory")]
     total = 0.0
     for name, fuser in fusers.items():
-        needs, judge = needs_of(fuser, pace), fuser.judge
+        needs, validates = fuser.needs(pace), isinstance(fuser, Chooser) and fuser.judge.sizes
         total += needs.seconds
-        splits = ["train"] * fuser.uses_inputs + ["valid"] * bool(judge and judge.sizes)
+        splits = ["train"] * fuser.uses_inputs + ["valid"] * bool(validates)
         time = f"{'up to ' * needs.is_limit}{_roughly(needs.seconds)}" if needs.seconds else ""
-        method, memory = fuser.entry["merge_method"], format_size(needs.memory)
-        rows.append((harmless(name), method, "+".join(splits) or "none", time, memory))
+        memory = format_size(needs.memory)
+        rows.append((harmless(name), fuser.method, "+".join(splits) or "none", time, memory))
     rows += [("all", "", "", _roughly(total), "")] * (len(fusers) > 1)
     note = (
         "These are rough, and leave out training, scoring, your own objective and what is cached."

@@ -24,9 +24,10 @@ from weightsmith.experiments.scoring import Scoreboard
 from weightsmith.experiments.shipping import files_for_use, usable
 from weightsmith.experiments.store import Store
 from weightsmith.merging.inspection import similarity
-from weightsmith.merging.methods import METHODS, with_data
+from weightsmith.merging.methods import METHODS
 from weightsmith.reports.files import write_results
 from weightsmith.reports.results import BASE, EXPERTS, ModelFacts, Results, Similarity, StageTime
+from weightsmith.tuning.fusers import Chooser, EnsembleFuser
 from weightsmith.tuning.fusing import Fuser, Fusion
 from weightsmith.tuning.judging import TrialJob
 from weightsmith.weights.checkpoint import Checkpoint
@@ -77,7 +78,7 @@ class Runner:
                 scores.score_given(name)
             inputs = self._inputs
             # A search is led from here, and gives out its trials.
-            whole = [name for name, fuser in fusers.items() if not fuser.judge]
+            whole = [name for name, fuser in fusers.items() if not isinstance(fuser, Chooser)]
             causes = self._elsewhere("try_row", whole, "Merged and scored")
             failed = dict(zip(whole, causes, strict=False))
             for name in experiment.merges:
@@ -131,15 +132,15 @@ class Runner:
 
     def _make_row(self, name: str) -> None:
         fuser, keeper = self._fuser(name)
-        if fuser.method is with_data.Ensemble:
+        if isinstance(fuser, EnsembleFuser):
             self.scores.score_ensemble(name, fuser)
             return
-        if fuser.judge and self._cluster:
+        if isinstance(fuser, Chooser) and self._cluster:
             fuser.judge.elsewhere = partial(self._give_out, name)
-        with reusing() if fuser.judge else nullcontext():
+        with reusing() if isinstance(fuser, Chooser) else nullcontext():
             fusion, seconds = self._fuse(name, fuser, keeper)
             merged = self._merge(name, fusion, self._inputs, self._files)
-        self.scores.facts[name] |= row_facts(fusion) | {"method": fuser.entry["merge_method"]}
+        self.scores.facts[name] |= row_facts(fusion) | {"method": fuser.method}
         self.scores.facts[name]["seconds"] += seconds
         self.scores.score(name, merged, self.scores.heads)
 
@@ -151,7 +152,7 @@ class Runner:
         if self._searching is None or self._searching[0] != name:
             self._searching = name, self._fuser(name)[0], Reuse()
         _, fuser, reuse = self._searching
-        assert fuser.judge is not None
+        assert isinstance(fuser, Chooser)
         with reusing(reuse):
             fuser.judge.measure(trial)
 

@@ -6,17 +6,15 @@ from collections.abc import Callable
 from functools import cache, cached_property, partial
 from typing import Any
 
-from weightsmith.calibration.entries import listed, method_of
 from weightsmith.evaluation.bench import Bench, Heads, Observed
 from weightsmith.experiments.keys import Keys
 from weightsmith.experiments.store import Store, packed, unpacked
-from weightsmith.merging.methods import with_data
 from weightsmith.models.ensemble import Ensemble
 from weightsmith.models.heads import FittedHead
 from weightsmith.reports.results import BASE, EXPERTS, Results
 from weightsmith.tasks.outside import LmEval
 from weightsmith.tasks.task import Task
-from weightsmith.tuning.fusing import Fuser
+from weightsmith.tuning.fusers import EnsembleFuser
 from weightsmith.weights.checkpoint import Checkpoint
 
 
@@ -58,16 +56,15 @@ class Scoreboard:
         if row != EXPERTS:
             self.facts.setdefault(row, {})["hash"] = self._store.digest(checkpoint)
 
-    def score_ensemble(self, row: str, fuser: Fuser) -> None:
-        method, scorer = method_of(fuser.plan), self._bench.scorer
-        assert isinstance(method, with_data.Ensemble)
-        members = [self._models[name] for name in listed(fuser.entry, fuser.lab.models)]
+    def score_ensemble(self, row: str, fuser: EnsembleFuser) -> None:
+        method, scorer = fuser.settings, self._bench.scorer
+        members = [self._models[name] for name in fuser.members]
         joined = partial(Ensemble, weights=method.weight, combine=method.combine)
         own = method, [*map(self._store.digest, members)]
         self._observe(
             row, members[0], self.heads, partial(scorer.use_together, members, joined), own
         )
-        self.facts[row] = {"method": fuser.entry["merge_method"]}
+        self.facts[row] = {"method": fuser.method}
         self._ensembles.append(row)
 
     def _observe(

@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from weightsmith.calibration.calibrator import Calibrator
-from weightsmith.calibration.entries import with_method
-from weightsmith.calibration.keeping import Entry
+from weightsmith.calibration.entries import Entry, with_method
 from weightsmith.calibration.settings import Distillation
 from weightsmith.errors import WeightsmithError
 from weightsmith.tuning.judging import Candidate, Judge

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from weightsmith.calibration.calibrator import Calibrator
-from weightsmith.calibration.keeping import Entry, Kept
+from weightsmith.calibration.entries import Entry
+from weightsmith.calibration.keeping import Kept
 from weightsmith.data.splits import Phase
 from weightsmith.errors import InputError, counted, listing
 from weightsmith.evaluation.observing import Scorecard, is_fraction

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from weightsmith.calibration.entries import with_method
-from weightsmith.calibration.keeping import Entry
+from weightsmith.calibration.entries import Entry, with_method
 from weightsmith.tuning.judging import Candidate, Judge
 
 

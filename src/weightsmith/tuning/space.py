@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from weightsmith.calibration.entries import listed, merged_names, with_parameters
+from weightsmith.calibration.entries import Entry, listed, merged_names, with_parameters
 from weightsmith.calibration.filters import as_filters, layer_of
-from weightsmith.calibration.keeping import Entry
 from weightsmith.config.choices import unknown
 from weightsmith.config.spec import key_names
 from weightsmith.errors import InputError, counted
