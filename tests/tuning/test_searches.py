@@ -107,6 +107,13 @@ def test_a_trial_that_fails_does_not_end_the_search(tmp_path):
     }
 
 
+def test_each_trials_line_names_its_metric(tmp_path, capsys):
+    keys = fusions.experiment()
+    ws.run(out=tmp_path, merges={"m": searched({"weight": [0.5]})}, **keys)
+    score = accuracy(keys, live(keys, arithmetic(keys, 0.5)))
+    assert f"Trial 1, weight 0.5: mean accuracy {score:.4g}.\n" in capsys.readouterr().err
+
+
 OUTSIDE = {}
 
 

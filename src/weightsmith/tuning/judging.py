@@ -151,20 +151,21 @@ class Judge:
                 )
 
     def record(self, sampler: str, chosen: Candidate) -> Search:
-        title = "score relative to the experts"
-        if self._tuning.objective:
-            title = self._tuning.objective.name
-        elif names := set(self._metrics):
-            title = (
-                f"{'mean ' * (len(self._tasks) > 1)}{names.pop() if len(names) == 1 else 'score'}"
-            )
         return Search(
             sampler=sampler,
-            objective=title,
+            objective=self._title(),
             is_fraction=not self._tuning.objective,
             chosen=self.candidates.index(chosen),
             trials=[Trial.model_validate(x, from_attributes=True) for x in self.candidates],
         )
+
+    def _title(self) -> str:
+        """What a score is, once there has been one."""
+        if self._tuning.objective:
+            return self._tuning.objective.name
+        if not (names := set(self._metrics)):
+            return "score relative to the experts"
+        return f"{'mean ' * (len(self._tasks) > 1)}{names.pop() if len(names) == 1 else 'score'}"
 
     def _settings(self) -> tuple[Any, ...]:
         keys = self._calibrator.keys
@@ -218,7 +219,9 @@ class Judge:
     def _announce(self, candidate: Candidate, score: float | None, is_early: bool) -> None:
         words = [f"{name} {x}" for name, x in list(candidate.values.items())[:4]]
         words += ["..."] * (len(candidate.values) > 4)
-        outcome = "failed" if score is None else f"{score:.4g}{' on a subsample' * is_early}"
+        outcome = "failed"
+        if score is not None:
+            outcome = f"{self._title()} {score:.4g}{' on a subsample' * is_early}"
         number = self.candidates.index(candidate) + 1
         self._calibrator.keeper.say(f"Trial {number}, {', '.join(words)}: {outcome}.")
 
