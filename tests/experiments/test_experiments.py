@@ -15,6 +15,7 @@ import runs
 import tiny
 import weightsmith as ws
 from reports.browsing import PHONE, browser, visit  # noqa: F401
+from weightsmith.cli import main
 
 EXPERIMENT = """\
 model: {type: encoder, backbone: {type: mlp, sizes: [4, 16, 8]}, features: 8}
@@ -316,6 +317,16 @@ def test_inputs_and_strangers_folders_are_never_replaced(file):
     Path("theirs/merges").mkdir(parents=True)
     with pytest.raises(ws.InputError, match="theirs holds merges"):
         run(file, out="theirs")
+
+
+def test_an_earlier_runs_samples_do_not_pass_for_this_ones(file):
+    def samples_after(*flags):
+        assert main(["run", str(file), "--out", "out", "-q", *flags]) == 0
+        return sorted(x.name for x in Path("out").glob("[so]*"))
+
+    assert samples_after("--profile", "sample") == ["sample.html", "sample.txt"]
+    Path("out/ops.txt").write_text("mine")
+    assert samples_after() == ["ops.txt"]
 
 
 def test_given_experts_are_not_trained_and_a_probe_is_fitted_once(file):

@@ -229,6 +229,22 @@ def test_distilling_by_the_clock_can_be_repeated_by_its_steps(tmp_path):
     close(again, ws.load(tmp_path / "a/merges/o").state_dict(), atol=0, rtol=0)
 
 
+def test_refined_weights_go_once_nothing_needs_them(tmp_path):
+    def distilled(**steps):
+        merges = {x: {"merge_method": "linear", "distill": {"steps": n}} for x, n in steps.items()}
+        run(keys, tmp_path, **merges)
+        return {x.name for x in (tmp_path / "refined").iterdir()}
+
+    keys = fusions.experiment()
+    dropped, changed, noted = sorted(distilled(a=1, b=2, c=3))
+    (tmp_path / "refined" / noted / "notes.txt").write_text("mine")
+    (tmp_path / "refined/mine-0123abcd").mkdir()
+    now = distilled(b=4, c=5)
+    assert (len(now), now & {dropped, changed, noted}) == (5, {dropped, noted})
+    with pytest.raises(ws.InputError, match=r"would replace .*refined, but .* one of its inputs"):
+        run(keys | {"experts": {"old": tmp_path / "refined" / dropped}}, tmp_path, m="linear")
+
+
 @pytest.mark.parametrize("combine", ["mean", "max"])
 @torch.no_grad()
 def test_an_ensemble_is_a_row_that_is_never_the_best(combine, tmp_path):

@@ -55,10 +55,9 @@ def check(
             inputs |= fusers[name].plan.checkpoint.inputs
     problems.raise_any()
 
-    merges = [store.place(kind, name) for name in experiment.merges for kind in ("merges", REFINED)]
-    _refuse_inputs(
-        [*(x.folder for x in trainees), *merges, store.folder / "inputs", store.cache], inputs
-    )
+    merges = [store.place("merges", name) for name in experiment.merges]
+    ours = store.folder / "inputs", store.folder / REFINED, store.cache
+    _refuse_inputs([*(x.folder for x in trainees), *merges, *ours], inputs)
     for trainee in trainees.pending():
         with problems.collecting(), blaming(trainee.name):
             trainee.check(bench.models)

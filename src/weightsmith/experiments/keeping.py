@@ -53,6 +53,7 @@ class StoreKeeper:
         self, key: str, kind: str, name: str, make: Callable[[], tuple[Checkpoint, Any]]
     ) -> tuple[Checkpoint, Any]:
         path, store = self._store.place(kind, name), self._store
+        store.used.add(path)
 
         def write() -> dict[str, Any]:
             checkpoint, facts = make()

@@ -11,12 +11,13 @@ from typing import Any
 
 from weightsmith.calibration.lab import Lab
 from weightsmith.data.splits import Phase
-from weightsmith.errors import InputError, WeightsmithError, WeightsmithNote, counted, listing, warn
+from weightsmith.errors import InputError, WeightsmithError, counted
 from weightsmith.experiments.checks import check
 from weightsmith.experiments.data_use import row_facts, with_account
 from weightsmith.experiments.experts import Trainees
 from weightsmith.experiments.keeping import StoreKeeper
 from weightsmith.experiments.keys import Keys
+from weightsmith.experiments.leftovers import tidy
 from weightsmith.experiments.merges import Planner
 from weightsmith.experiments.preview import preview
 from weightsmith.experiments.reading import Experiment
@@ -85,12 +86,7 @@ class Runner:
                 if cause := failed.get(name) or self.try_row(name):
                     self._fail(name, cause)
             write_results(results := self._results(inputs), store.folder)
-        current = {store.place("merges", name) for name in experiment.merges}
-        if old := sorted(set(store.folder.glob("merges/[!.]*")) - current):
-            warn(
-                f"These are of earlier runs, and may be out of date: {listing(old)}.",
-                WeightsmithNote,
-            )
+            tidy(store, experiment.merges)
         return results
 
     def _elsewhere(self, stage: str, items: Sequence[Any], done: str = "") -> list[Any]:

@@ -47,6 +47,7 @@ class Store:
         self.cache = folder / CACHE
         self.stages: list[StageTime] = []
         self.fresh: set[str] = set()  # the keys that were computed in this run, on any machine
+        self.used: set[Path] = set()  # the statistics and refined weights of this run
         self._quiet = quiet
         self._noted: set[str] = set()
         self._digests: dict[Checkpoint, str] = {}
