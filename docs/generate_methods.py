@@ -14,7 +14,7 @@ HEAD = """\
 works on one tensor at a time unless it says otherwise. Random draws depend only on the seed, the
 tensor's name, the model's place in the list and the element's position.
 [Recipes](recipes.md#parameters) explains how to set a parameter for each model, layer or tensor.
-[Choosing a method](choosing.md) compares them, and [finding the best merge](tuning.md) covers those
+[Choosing a method](choosing.md) compares them, and [merging with data](calibration.md) covers those
 that use data.
 
 ## Whole matrices

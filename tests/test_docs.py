@@ -119,8 +119,8 @@ def test_the_experiment_pages_have_every_key_and_metric():
     assert [key for key in keys if f"`{key}`" not in text] == []
 
 
-def test_the_tuning_page_has_every_key():
-    text = (ROOT / "docs/tuning.md").read_text()
+def test_the_tuning_pages_have_every_key():
+    text = "".join((ROOT / "docs" / name).read_text() for name in ("tuning.md", "calibration.md"))
     blocks = MergeKeys, Range, Tuning, Calibration, Distillation
     keys = [key for block in blocks for key in key_names(block)]
     assert [key for key in keys if not re.search(f"`{key}[`:]", text)] == []
