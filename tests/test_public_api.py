@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
+import pydantic
 import pytest
 import torch
 
@@ -111,6 +112,12 @@ def test_signatures_and_members_are_as_listed(name, objects):
             assert key + signature(found) == member
 
 
+def test_a_methods_other_members_are_marked_as_private():
+    unmarked = {x for x in dir(ws.Method) if x[0] != "_"} - set(dir(pydantic.BaseModel))
+    assert unmarked == set(map(name_of, ROWS["ws.Method"][1]))
+    assert [x for x in METHODS if METHODS[x].__private_attributes__] == [], "add `ClassVar`"
+
+
 def test_classes_descend_as_the_page_says():
     families = {
         ws.Hook: [ws.Task],
@@ -184,3 +191,32 @@ def test_merge_methods_can_be_written_from_public_names(dtype, tmp_path):
     assert merged("median", models, scale=2) == [5, 3]
     with pytest.raises(ws.InputError, match="3 or more"):
         merged("median", models[:2])
+
+
+def test_a_method_may_do_without_a_base():
+    class Mean(ws.Method):
+        def merge(self, inputs):
+            return inputs.from_base(sum(inputs.deltas) / 2)
+
+    @ws.register("methods")
+    class Either(Mean):
+        base = "optional"
+
+    @ws.register("methods")
+    class Plain(Mean):
+        base = "ordinary"
+
+    ws.register("methods")(Mean)
+    base, *models = ({"w": torch.tensor([x])} for x in (10.0, 2.0, 4.0))
+
+    def merged(method, **given):
+        return ws.merge(method, models, **given)["w"].torch().item()
+
+    assert (merged("either"), merged("either", base=base)) == (3, 3)
+    assert (merged("plain"), merged("plain", base=base)) == (3, 8)
+    with pytest.raises(ws.InputError, match="mean needs a base"):
+        merged("mean")
+    with pytest.raises(ws.InputError, match="Choose from: required, optional, ordinary"):
+
+        class Wrong(Mean):
+            base = False

@@ -13,7 +13,7 @@ import weightsmith as ws
 from weightsmith.config.catalogue import fields_of, json_schema
 from weightsmith.config.components import block_of
 from weightsmith.config.composing import compose
-from weightsmith.config.spec import validate
+from weightsmith.config.spec import key_names, validate
 from weightsmith.registries import REGISTRIES
 from weightsmith.training.settings import TrainConfig
 
@@ -88,7 +88,7 @@ def test_every_entry_shows_its_keys(registry):
     offers = [entry for offers in registry.offered().values() for entry in offers.values()]
     for entry in [*map(registry.__getitem__, registry.built_in), *offers]:
         block = block_of(registry, entry)
-        assert [text.split()[0].strip(":") for text in fields_of(block)] == block.key_names()
+        assert [text.split()[0].strip(":") for text in fields_of(block)] == key_names(block)
 
 
 @pytest.mark.parametrize("way", ["file", "module", "entry point"])
@@ -134,8 +134,32 @@ def test_every_fault_is_named_at_once_with_its_line(tmp_path):
         assert any(all(part in problem for part in parts) for problem in raised.value.problems), (
             parts
         )
-    assert len(raised.value.problems) == 7
+    assert len(raised.value.problems) == len(str(raised.value).splitlines()) == 7
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("overrides", [[], ["task.type=classification"]])
+def test_a_fault_in_a_nested_block_has_one_place(overrides, tmp_path):
+    (file := tmp_path / "rows.csv").touch()
+    task = {"type": "classification", "data": {"type": "files", "path": str(file)}}
+    with pytest.raises(ws.InputError) as raised:
+        ws.train({"model": torch.nn.Linear(1, 2), "task": task}, *overrides, out=tmp_path / "run")
+    assert str(raised.value).startswith(f"the config: {file} has no rows.")
+
+
+@pytest.mark.parametrize(
+    ("override", "hint"),
+    [
+        ("random_seed=1", "Did you mean 'seed'?"),
+        ("Random-Seed=1", "Did you mean 'seed'?"),
+        ("optimizer.learning_rate=0.1", "Did you mean 'lr'?"),
+        ("stop.when_done=1", "Its keys are: max_"),
+    ],
+)
+def test_a_key_in_another_programs_spelling_gets_a_hint(override, hint):
+    with pytest.raises(ws.InputError) as raised:
+        validate(TrainConfig, compose(ROOT / "examples/train/digits.yml", overrides=[override]))
+    assert hint in str(raised.value)
 
 
 def test_the_shipped_schema_is_current():

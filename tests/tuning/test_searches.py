@@ -15,7 +15,7 @@ import tiny
 import weightsmith as ws
 from fusions import TASKS, accuracy, data_of, expert_of, live, run
 from reports.browsing import PHONE, browser, visit  # noqa: F401
-from weightsmith.tuning.fusing import Fuser
+from weightsmith.tuning.fusers import AutoFuser
 
 pytestmark = pytest.mark.filterwarnings("ignore::weightsmith.errors.WeightsmithNote")
 edges_allowed = pytest.mark.filterwarnings("ignore:.*at the edge of its range")
@@ -105,6 +105,13 @@ def test_a_trial_that_fails_does_not_end_the_search(tmp_path):
         1e38: True,
         0.5: False,
     }
+
+
+def test_each_trials_line_names_its_metric(tmp_path, capsys):
+    keys = fusions.experiment()
+    ws.run(out=tmp_path, merges={"m": searched({"weight": [0.5]})}, **keys)
+    score = accuracy(keys, live(keys, arithmetic(keys, 0.5)))
+    assert f"Trial 1, weight 0.5: mean accuracy {score:.4g}.\n" in capsys.readouterr().err
 
 
 OUTSIDE = {}
@@ -205,12 +212,12 @@ class Guarded(torch.utils.data.Dataset):
 
 
 def test_auto_never_sees_the_test_split(tmp_path, monkeypatch):
-    def watched(*arguments, fuse=Fuser.fuse):
+    def watched(*arguments, fuse=AutoFuser.fuse):
         with monkeypatch.context() as patch:
             patch.setattr(Guarded, "is_watching", True)
             return fuse(*arguments)
 
-    monkeypatch.setattr(Fuser, "fuse", watched)
+    monkeypatch.setattr(AutoFuser, "fuse", watched)
     monkeypatch.setattr("weightsmith.tuning.auto._LEAST_STEPS", 100)
     rows = []
     for out, shift in ("a", 0), ("b", 1):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from weightsmith.calibration.keeping import REFINED, Keeper
 from weightsmith.calibration.lab import Lab
+from weightsmith.config.documents import placing
 from weightsmith.errors import InputError, Problems, listing
 from weightsmith.evaluation.manifest import stored_labels
 from weightsmith.evaluation.task_setups import blaming
@@ -54,10 +55,9 @@ def check(
             inputs |= fusers[name].plan.checkpoint.inputs
     problems.raise_any()
 
-    merges = [store.place(kind, name) for name in experiment.merges for kind in ("merges", REFINED)]
-    _refuse_inputs(
-        [*(x.folder for x in trainees), *merges, store.folder / "inputs", store.cache], inputs
-    )
+    merges = [store.place("merges", name) for name in experiment.merges]
+    ours = store.folder / "inputs", store.folder / REFINED, store.cache
+    _refuse_inputs([*(x.folder for x in trainees), *merges, *ours], inputs)
     for trainee in trainees.pending():
         with problems.collecting(), blaming(trainee.name):
             trainee.check(bench.models)
@@ -66,12 +66,8 @@ def check(
 
 
 def _family(experiment: Experiment) -> Family:
-    try:
+    with placing(experiment.document.where("model" if experiment.config.model else "base")):
         return experiment.bench.scorer.family
-    except InputError as error:
-        where = experiment.document.where("model" if experiment.config.model else "base")
-        placed = (text if text.startswith(where) else f"{where}: {text}" for text in error.problems)
-        raise InputError(*placed) from error
 
 
 def _check_class_orders(experiment: Experiment, family: Family) -> None:

@@ -10,10 +10,12 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
-from weightsmith.calibration.keeping import Entry, Keeper
+from weightsmith.calibration.entries import Entry, Planning
+from weightsmith.calibration.keeping import Keeper
 from weightsmith.calibration.lab import Lab
 from weightsmith.config.blocks import located
-from weightsmith.config.documents import Document
+from weightsmith.config.documents import Document, placing
+from weightsmith.config.spec import key_names
 from weightsmith.errors import (
     InputError,
     WeightsmithNote,
@@ -28,6 +30,7 @@ from weightsmith.merging.methods.method import Base
 from weightsmith.merging.planning.plan import Plan, plan_merge
 from weightsmith.merging.recipe.schema import Recipe
 from weightsmith.reports.results import BASE, Flag
+from weightsmith.tuning.fusers import fuser_for
 from weightsmith.tuning.fusing import Fuser
 from weightsmith.tuning.settings import MergeKeys
 from weightsmith.weights.checkpoint import Checkpoint
@@ -68,22 +71,16 @@ class Planner:
             self.flags[text] = Flag(kind="merge", row=name, text=text)
             warn(text)
 
-    def _fuser(self, name: str, lab: Lab, keeper: Keeper, planning: Any) -> Fuser:
+    def _fuser(self, name: str, lab: Lab, keeper: Keeper, planning: Planning) -> Fuser:
         experiment = self._experiment
-        where = experiment.document.where("merges", name)
         entry = _entry(experiment, name, [expert for expert in lab.models if expert != BASE])
         try:
             METHODS[str(entry.get("merge_method"))]
         except InputError:
             planning(entry)  # it says what is wrong, with the line
-        try:
-            return Fuser(entry, MergeKeys.of(experiment.config.merges[name]), lab, keeper, planning)
-        except InputError as error:
-            label = experiment.document.label
-            placed = (
-                x if ", line " in x or label in x else f"{where}: {x}" for x in error.problems
-            )
-            raise InputError(*placed) from error
+        keys = MergeKeys.of(experiment.config.merges[name])
+        with placing(experiment.document.where("merges", name)):
+            return fuser_for(entry, keys)(entry, keys, lab, keeper, planning)
 
     def _plan(
         self,
@@ -135,7 +132,7 @@ def _entry(experiment: Experiment, name: str, experts: list[str]) -> Entry:
                 f"{where}: There is no expert {word!r:.80}. The experts are: "
                 f"{listing(experts, 12)}. Name a Hub model with its owner."
             )
-    for key in map(str, entry.keys() - set(Recipe.key_names())):
+    for key in map(str, entry.keys() - set(key_names(Recipe))):
         if hint := suggestion(key, MergeKeys.model_fields):
             raise InputError(f"{where}: There is no key {key!r:.80}.{hint}")
     with suppress(InputError):  # planning says what is wrong
@@ -150,7 +147,7 @@ def _completed(experiment: Experiment, entry: Entry, experts: list[str]) -> dict
     if str(recipe.get("merge_method")) not in METHODS:
         return recipe
     is_plain = isinstance(recipe.get("parameters") or {}, dict)
-    if "weight" in METHODS[recipe["merge_method"]].key_names() and is_plain:
+    if "weight" in key_names(METHODS[recipe["merge_method"]]) and is_plain:
         recipe["parameters"] = {"weight": 1.0, **(recipe.get("parameters") or {})}
     family = experiment.bench.scorer.family
     if family.head_tensors() and family.backbone is family.module:
