@@ -67,6 +67,9 @@ def objects(tmp_path_factory):
         ws.merge("keeping", [model], base=base).state_dict()
 
     task = ws.Regression([(torch.ones(2), 1.0)] * 4)
+    played = ws.Reinforcement("CartPole-v1", replay_start=8, evaluation_episodes=1)
+    brief = {"model": torch.nn.Linear(4, 2), "stop": {"max_steps": 1}}
+    ws.train(out=tmp_path_factory.mktemp("played"), task=played, quiet=True, **brief)
     out = tmp_path_factory.mktemp("run")
     run = ws.train(out=out, model=torch.nn.Linear(2, 1), task=task, quiet=True)
     tasks = ws.TaskPool({"task": task}, ws.ModelPool(run.model), split="train", resamples=0)
@@ -76,6 +79,11 @@ def objects(tmp_path_factory):
         "ws.LazyTensor": given[0].base,
         "ws.Run": run,
         "ws.Task": task,
+        "ws.Regression": task,
+        "ws.Classification": ws.Classification([(torch.ones(2), 0), (torch.ones(2), 1)]),
+        "ws.CausalLanguageModelling": ws.CausalLanguageModelling([{"text": "a"}]),
+        "ws.SequenceToSequence": ws.SequenceToSequence([{"input": "a", "target": "b"}]),
+        "ws.Reinforcement": played,
         "ws.Results": results,
         "ws.Profile": run.profile,
         "ws.InputError": ws.InputError("a fault"),
@@ -116,6 +124,13 @@ def test_a_methods_other_members_are_marked_as_private():
     unmarked = {x for x in dir(ws.Method) if x[0] != "_"} - set(dir(pydantic.BaseModel))
     assert unmarked == set(map(name_of, ROWS["ws.Method"][1]))
     assert [x for x in METHODS if METHODS[x].__private_attributes__] == [], "add `ClassVar`"
+
+
+def test_a_tasks_other_members_are_marked_as_private(objects):
+    for name, task in objects.items():
+        if isinstance(task, ws.Task):
+            listed = {name_of(x) for own in ("ws.Hook", "ws.Task", name) for x in ROWS[own][1]}
+            assert {x for x in dir(task) if x[0] != "_"} - listed == set(), name
 
 
 def test_classes_descend_as_the_page_says():
