@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import sys
 import warnings
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 
 
 class WeightsmithError(Exception):
@@ -24,16 +24,14 @@ class WeightsmithError(Exception):
 
 
 class InputError(WeightsmithError, ValueError):
-    """A file, argument or setting is at fault. `problems` holds each fault that was found."""
+    """A file, argument or setting is at fault. `problems` has a line for each fault."""
 
     def __init__(self, *problems: str) -> None:
         super().__init__(*problems)
         self.problems = problems
 
     def __str__(self) -> str:
-        if len(self.problems) == 1:
-            return self.problems[0]
-        return "\n- ".join([f"{len(self.problems)} problems:", *self.problems])
+        return "\n".join(self.problems)
 
 
 class NonFiniteError(InputError):
@@ -68,6 +66,16 @@ def warn(message: str, category: type[WeightsmithWarning] = WeightsmithWarning) 
     warnings.warn(message, category, stacklevel=level)
 
 
+@contextmanager
+def collecting(record: Callable[[str], None], where: str = "") -> Iterator[None]:
+    """Record each fault of an `InputError` raised in the block, and carry on after it."""
+    try:
+        yield
+    except InputError as error:
+        for problem in error.problems:
+            record(f"{where}: {problem}" if where else problem)
+
+
 class Problems:
     """Gathers faults, so that the user learns of all of them in one run."""
 
@@ -80,14 +88,8 @@ class Problems:
     def add(self, problem: str) -> None:
         self._found[problem] = None
 
-    @contextmanager
-    def collecting(self, where: str = "") -> Iterator[None]:
-        """Record an `InputError` raised in the block, and carry on after it."""
-        try:
-            yield
-        except InputError as error:
-            for problem in error.problems:
-                self.add(f"{where}: {problem}" if where else problem)
+    def collecting(self, where: str = "") -> AbstractContextManager[None]:
+        return collecting(self.add, where)
 
     def raise_any(self) -> None:
         if self._found:
@@ -145,3 +147,11 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     by_lower = {name.lower(): name for name in known}
     close = difflib.get_close_matches(word[:200].lower(), by_lower, n=1, cutoff=0.7)
     return f" Did you mean {by_lower[close[0]]!r}?" if close else ""
+
+
+def key_suggestion(key: str, known: Collection[str]) -> str:
+    """Also for a key as other programs spell it: `random_seed` or `learning_rate`."""
+    words = key.lower().replace("-", "_").split("_")
+    initials = "".join(word[:1] for word in words)
+    shorter = (x for x in (words[-1], words[0], initials) if len(x) > 1 and x in known)
+    return suggestion(key, known) or suggestion(next(shorter, ""), known)
