@@ -8,6 +8,7 @@ import json
 import os
 import re
 import runpy
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -18,6 +19,7 @@ import families
 import tiny
 import weightsmith as ws
 from weightsmith.calibration.settings import Calibration, Distillation
+from weightsmith.cli import main
 from weightsmith.config.composing import compose
 from weightsmith.config.spec import key_names, validate
 from weightsmith.data.settings import LoaderSettings
@@ -43,6 +45,16 @@ def examples(page):
         for kind, code in blocks
         if kind != "yaml" or "merge_method" in code or FILE_NAME.match(code)
     ]
+
+
+def run_line(line):
+    """In this process where it can be, as a new one takes seconds to import torch."""
+    program, *arguments = shlex.split(line, comments=True)
+    if program == "weightsmith" and not {"profile", "--nproc", "--plugin"} & set(arguments):
+        assert main(arguments) == 0
+    else:
+        done = subprocess.run(["bash", "-c", line], capture_output=True, text=True, check=False)
+        assert done.returncode == 0, done.stderr
 
 
 @pytest.mark.filterwarnings("ignore::weightsmith.errors.WeightsmithNote")
@@ -78,10 +90,8 @@ def test_examples_run(page, tmp_path, monkeypatch):
         if kind == "python":
             exec(compile(code, page.name, "exec"), namespace)
         elif kind == "sh":
-            done = subprocess.run(
-                ["bash", "-ec", code], capture_output=True, text=True, check=False
-            )
-            assert done.returncode == 0, done.stderr
+            for line in code.splitlines():
+                run_line(line)
         elif not named:
             Path("recipe.yml").write_text(code)
             tiny.loaded(ws.merge("recipe.yml").save(f"recipe-{number}"))

@@ -3,9 +3,11 @@ import json
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import time
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -54,6 +56,18 @@ def file(tmp_path, monkeypatch):
     (tmp_path / "experiment.yml").write_text(EXPERIMENT)
     monkeypatch.chdir(tmp_path)
     return Path("experiment.yml")
+
+
+@pytest.fixture
+def command(capsys):
+    """As `tiny.command`, without the seconds that a new process takes to import torch."""
+
+    def call(*arguments):
+        capsys.readouterr()
+        status = main([*map(str, arguments)])
+        return subprocess.CompletedProcess(arguments, status, *capsys.readouterr())
+
+    return call
 
 
 def run(file, *overrides, out="out", **keys):
@@ -173,7 +187,7 @@ def test_a_change_to_the_users_own_code_trains_again(file):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
-def test_an_interrupted_run_carries_on_to_the_same_result(number, file):
+def test_an_interrupted_run_carries_on_to_the_same_result(number, file, monkeypatch, capsys):
     Path("slow.py").write_text(
         "import os, time, weightsmith as ws\n"
         "@ws.register('hooks')\n"
@@ -197,16 +211,21 @@ def test_an_interrupted_run_carries_on_to_the_same_result(number, file):
             process.send_signal(number)
             Path("waiting").unlink()
     assert process.returncode in (128 + number, -number)
-    done = tiny.command(*arguments, env=env)
-    assert "Already trained: most" in done.stderr
-    assert f"Resuming from step {12 if number == signal.SIGTERM else 10}." in done.stderr
+    monkeypatch.syspath_prepend(Path.cwd())
+    monkeypatch.setitem(sys.modules, "slow", None)  # so that it is forgotten after the test
+    del sys.modules["slow"]
+    import_module("slow")
+    ws.run(file, *overrides, out="out")
+    said = capsys.readouterr().err
+    assert "Already trained: most" in said
+    assert f"Resuming from step {12 if number == signal.SIGTERM else 10}." in said
     run(file, out="unbroken")
     torch.testing.assert_close(
         weights("out/merges/ties"), weights("unbroken/merges/ties"), rtol=0, atol=0
     )
 
 
-def test_a_failed_merge_is_reported_and_names_stay_text(file, visit):  # noqa: F811
+def test_a_failed_merge_is_reported_and_names_stay_text(file, command, visit):  # noqa: F811
     names = "<img src=x onerror=alert(1)>", "=1+1", "../up"
     merges = "".join(f"  '{name}': linear\n" for name in names)
     broken = "  huge: {merge_method: task_arithmetic, parameters: {weight: 1e38, lambda: 1e38}}\n"
@@ -215,7 +234,7 @@ def test_a_failed_merge_is_reported_and_names_stay_text(file, visit):  # noqa: F
             "  most:", "  </b>most:"
         )
     )
-    done = tiny.command("run", file, "--out", "out")
+    done = command("run", file, "--out", "out")
     assert (done.returncode, done.stderr.splitlines()[-1]) == (1, "error: 1 merge failed: huge.")
     assert all(name in done.stdout for name in (*names, "huge", "ties"))
     assert len(os.listdir("out/merges")) == 5
@@ -319,9 +338,9 @@ def test_inputs_and_strangers_folders_are_never_replaced(file):
         run(file, out="theirs")
 
 
-def test_an_earlier_runs_samples_do_not_pass_for_this_ones(file):
+def test_an_earlier_runs_samples_do_not_pass_for_this_ones(file, command):
     def samples_after(*flags):
-        assert main(["run", str(file), "--out", "out", "-q", *flags]) == 0
+        assert command("run", file, "--out", "out", *flags).returncode == 0
         return sorted(x.name for x in Path("out").glob("[so]*"))
 
     assert samples_after("--profile", "sample") == ["sample.html", "sample.txt"]
@@ -341,9 +360,9 @@ def test_given_experts_are_not_trained_and_a_probe_is_fitted_once(file):
 
 
 @pytest.mark.filterwarnings("ignore::weightsmith.errors.WeightsmithNote")
-def test_evaluate_scores_folders_and_recipes_as_the_run_did(file):
+def test_evaluate_scores_folders_and_recipes_as_the_run_did(file, command):
     results, models = run(file), ["out/merges/ties", "out/merges/average/recipe.yml"]
-    done = tiny.command("evaluate", file, *models, "--json", "evaluate.resamples=0")
+    done = command("evaluate", file, *models, "--json", "evaluate.resamples=0")
     found = {row["name"]: row["scores"] for row in json.loads(done.stdout)["rows"]}
     names = dict(
         zip(["base", "experts", *models], ["base", "experts", "ties", "average"], strict=True)
@@ -372,11 +391,11 @@ def test_a_predictors_file_cannot_opt_in_to_code_and_a_newer_one_is_refused(real
         ws.Predictor(folder)
 
 
-def test_a_dry_run_estimates_each_merge_and_writes_nothing(file):
+def test_a_dry_run_estimates_each_merge_and_writes_nothing(file, command):
     methods = "iso-c", "wudi", "fisher", "regmean_plusplus", "adamerging", "greedy_soup", "ensemble"
     changes = [f"merges.m{n}={method}" for n, method in enumerate((*methods, "auto"))]
     changes += ["merges.ties.search.lambda=[1, 2]", "merges.average.distill.seconds=90"]
-    done = tiny.command("run", file, "--out", "out", "--dry-run", *changes)
+    done = command("run", file, "--out", "out", "--dry-run", *changes)
     assert (done.returncode, Path("out").exists()) == (0, False), done.stderr
     assert "It would first train 2 models: most, least." in done.stdout
     rows = {line.split()[0]: " ".join(line.split()[1:]) for line in done.stdout.split("\n") if line}
@@ -386,10 +405,13 @@ def test_a_dry_run_estimates_each_merge_and_writes_nothing(file):
     assert all(rows[f"m{n}"].endswith("MB") for n in range(8))
 
 
-def test_the_demo_runs_offline_and_its_merges_differ_and_beat_the_base(tmp_path):
-    done = tiny.command(
-        "demo", "--out", tmp_path, env={"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
-    )
+def test_the_demo_runs_offline_and_its_merges_differ_and_beat_the_base(
+    command, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("It is not offline."))
+    monkeypatch.setattr("weightsmith.tuning.auto._MOST_PASSES", 0)  # or it distils to its deadline
+    monkeypatch.setattr("weightsmith.tuning.auto._LEAST_STEPS", 30)
+    done = command("demo", "--out", tmp_path)
     assert done.returncode == 0, done.stderr
     base, _, *merges = (
         row["mean"] for row in json.loads((tmp_path / "results.json").read_text())["rows"]
