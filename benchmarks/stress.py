@@ -10,6 +10,7 @@ import json
 import os
 import shutil
 import sys
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -93,13 +94,14 @@ def timed(command, way, inputs, out):
     for folder in inputs if way == "cold" else ():
         with (folder / "model.safetensors").open("rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-    return merge.best(command, out, 1 if way == "cold" else 3, patience=4)
+    return merge.best(command, out, 1 if way == "cold" else 3)
 
 
 def measure(name, case, work):
     folder, recipe, out = work / "stress", work / "recipe.yml", work / "out"
     shutil.rmtree(folder, ignore_errors=True)
-    inputs, experts = write_family(folder, case)
+    with ProcessPoolExecutor(1) as apart:  # a child's peak memory is at least its parent's
+        inputs, experts = apart.submit(write_family, folder, case).result()
     for way in case.ways:
         floor = [sys.executable, merge.HERE / "floor.py", out, *inputs]
         least = timed(floor + ["--fsync"] * (way == "synced"), way, inputs, out).seconds

@@ -32,12 +32,15 @@ class LazyTensor(ABC):
     def __init__(self, shape: Shape, dtype: DType, inputs: Sequence[LazyTensor] = ()) -> None:
         self.shape = shape
         self.dtype = dtype
-        self.size = math.prod(shape)
         self.inputs = tuple(inputs)  # the tensors that this one is made from
 
     @property
     def ndim(self) -> int:
         return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:

@@ -54,7 +54,7 @@ class WholeModel:
         return any(x.is_live for x in ancestry(tensors))
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class Inputs:
     """One tensor's inputs. All have one shape, at least one element, and a floating-point type."""
 

@@ -6,12 +6,13 @@ import json
 import math
 import sys
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 from weightsmith.errors import InputError
 from weightsmith.weights.dtypes import DType
 from weightsmith.weights.files import File, FileTensor
-from weightsmith.weights.tensor import LazyTensor
+from weightsmith.weights.tensor import LazyTensor, Shape
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 MAX_DIMENSIONS = 32
@@ -66,7 +67,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return mapping
 
 
-def _entry(name: str, entry: object) -> tuple[int, int, str, tuple[int, ...], DType]:
+def _entry(name: str, entry: object) -> tuple[int, int, str, Shape, DType]:
     name.encode()  # a lone surrogate is a ValueError here, and would be a crash later
     match entry:
         case {"dtype": str(code), "shape": [*shape], "data_offsets": [start, end]} if all(
@@ -85,8 +86,13 @@ def _entry(name: str, entry: object) -> tuple[int, int, str, tuple[int, ...], DT
         raise ValueError(
             f"{name} is {code} {shape}, which is {needed:,} bytes, not {end - start:,}"
         )
-    # Models of one family have the same names, and may have a hundred thousand.
-    return start, end, sys.intern(name), tuple(shape), _DTYPES[code]
+    # Models of one family have the same names and shapes, and may have a hundred thousand.
+    return start, end, sys.intern(name), _shared(*shape), _DTYPES[code]
+
+
+@lru_cache(maxsize=1024)
+def _shared(*shape: int) -> Shape:
+    return shape
 
 
 def lay_out(

@@ -24,7 +24,7 @@ def each_named(
             raise type(error)(f"Cannot compute {name}: {error}") from error
 
     with merge_span(STREAMING), running() as engine:
-        groups = [[name] for name in items] if in_turn else [list(items)]
+        groups = ([name] for name in items) if in_turn else [list(items)]
         return [result for group in groups for result in engine.each_tensor(call, group)]
 
 

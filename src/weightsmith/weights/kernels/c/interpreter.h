@@ -6,6 +6,7 @@
 #include "pointwise.h"
 #include "draws.h"
 #include "reductions.h"
+#include "products.h"
 #include "chains.h"
 
 /* `at` is the tile's place in the block and `start` in the tensor. Says if all was finite. */

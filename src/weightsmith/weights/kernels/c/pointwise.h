@@ -78,31 +78,3 @@ KERNEL void vote(float *restrict out, operands xs, const float *numbers, int64_t
         UNROLLED(h, 2) AT(out, i + h * LANES) = elected(&votes[h], average);
     }
 }
-
-/* out = left @ right, with each sum taken in the order of the rank, whatever the vector width. */
-TARGET void NAMED(multiply)(const float *left, const float *right, float *out, int64_t rows,
-                            int64_t rank, int64_t columns) {
-    int64_t whole = columns - columns % (GROUP * LANES);
-    for (int64_t i = 0; i < whole; i += GROUP * LANES)
-        for (int64_t row = 0; row < rows; row += 2) {
-            int64_t next = row + 1 < rows ? row + 1 : row;
-            floats upper[GROUP], lower[GROUP];
-            IN_GROUP(g) upper[g] = lower[g] = all(0);
-            for (int64_t k = 0; k < rank; k++) IN_GROUP(g) {
-                floats factor = *(const loose_floats *)(right + k * columns + i + g * LANES);
-                upper[g] += left[row * rank + k] * factor;
-                lower[g] += left[next * rank + k] * factor;
-            }
-            IN_GROUP(g) {
-                *(loose_floats *)(out + row * columns + i + g * LANES) = upper[g];
-                *(loose_floats *)(out + next * columns + i + g * LANES) = lower[g];
-            }
-        }
-    for (int64_t row = 0; row < rows; row++) {
-        float *restrict sums = out + row * columns;
-        for (int64_t i = whole; i < columns; i++) sums[i] = 0;
-        for (int64_t k = 0; k < rank; k++)
-            for (int64_t i = whole; i < columns; i++)
-                sums[i] += left[row * rank + k] * right[k * columns + i];
-    }
-}
