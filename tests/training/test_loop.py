@@ -332,7 +332,7 @@ def test_progress_is_right_from_the_first_step_and_after_a_resume(tmp_path, monk
         ),
         (
             {"task": ws.Classification(runs.points(), loss=nn.Bilinear(1, 1, 1))},
-            "`criterion` has parameters",
+            "`loss` has parameters",
         ),
         ({"task": {"transforms": [{"type": "normalize", "mean": 0, "std": 0}]}}, "greater than 0"),
         ({"task": ws.Task(runs.points())}, "must define `loss"),

@@ -29,8 +29,9 @@ def check_run(
         if any(
             isinstance(x, torch.nn.Parameter) and x.requires_grad and x not in trained for x in own
         ):
+            key = "loss" if name == "_criterion" else name
             raise InputError(
-                f"The task's `{name}` has parameters that would be neither trained nor saved. Put "
+                f"The task's `{key}` has parameters that would be neither trained nor saved. Put "
                 "it in the model, or freeze it with `requires_grad_(False)`."
             )
     follows = any(updater.schedule and updater.schedule.follows_score for updater in updaters)
