@@ -1,5 +1,6 @@
 """Runs that must end alike in one process and in several. As a script, it is one rank of a job."""
 
+import gc
 import json
 import os
 import sys
@@ -225,6 +226,13 @@ def endings(rank):
     }
 
 
+def spare_the_cores():
+    """There are fewer than ranks. gloo's thread spins if it preempts one that holds its lock."""
+    if hasattr(os, "SCHED_BATCH"):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    gc.set_threshold(100_000)
+
+
 def main(folder):
     rank, found = int(os.environ["RANK"]), {}
     for number, mode in enumerate(MODES):
@@ -248,4 +256,5 @@ def main(folder):
 
 
 if __name__ == "__main__":
+    spare_the_cores()
     main(Path(sys.argv[1]))

@@ -260,7 +260,8 @@ class Failing:
 
 @pytest.mark.filterwarnings("ignore:Cannot remove", "ignore:No profile was written")
 @pytest.mark.parametrize("dying", [False, True], ids=["error", "kill"])
-def test_any_file_operation_of_a_save_may_fail(dying, unbroken, tmp_path):
+def test_any_file_operation_of_a_save_may_fail(dying, unbroken, tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "fsync", lambda _: None)  # it still fails in its turn, but never waits
     only_one = "checkpoint={keep_last: 1, keep_best: false}"
     with pytest.raises(KeyboardInterrupt):
         train(tmp_path / "start", only_one, hooks=[at("on_step_end", 7, ctrl_c)])
