@@ -16,7 +16,7 @@ import weightsmith as ws
 from weightsmith.cli import main
 
 HERE = Path(__file__).parent
-RELEASES = {"0.1.0": "457f03638cb152c57107273353765713a56549501b52eaaeef00c2606854fd9d"}
+RELEASES = {"0.1.0": "e3896b85b8a9523cee9b277595507545c51c49c81df605c29add185b84560e30"}
 TEXTS = ["good cat", "bad cat", "good dog", "bad dog"]
 
 pytestmark = pytest.mark.filterwarnings("ignore::weightsmith.errors.WeightsmithNote")

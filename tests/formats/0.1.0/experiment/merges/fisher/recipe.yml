@@ -12,9 +12,9 @@
 merge_method: fisher
 models:
 - model: /FIXTURES/experiment/experts/mood/model
-  statistics: /FIXTURES/experiment/statistics/mood-fisher-d6b12eec
+  statistics: /FIXTURES/experiment/statistics/mood-fisher-cfc5ae4c
 - model: /FIXTURES/experiment/experts/animal/model
-  statistics: /FIXTURES/experiment/statistics/animal-fisher-7f94f902
+  statistics: /FIXTURES/experiment/statistics/animal-fisher-bb957d25
 parameters:
   weight: 1.0
 base_model: /FIXTURES/bert

@@ -12,9 +12,9 @@
 merge_method: regmean
 models:
 - model: /FIXTURES/experiment/experts/mood/model
-  statistics: /FIXTURES/experiment/statistics/mood-gram-b7a25c06
+  statistics: /FIXTURES/experiment/statistics/mood-gram-c281de35
 - model: /FIXTURES/experiment/experts/animal/model
-  statistics: /FIXTURES/experiment/statistics/animal-gram-f17ec884
+  statistics: /FIXTURES/experiment/statistics/animal-gram-be34c590
 parameters:
   weight: 1.0
 base_model: /FIXTURES/bert
