@@ -51,33 +51,45 @@ KERNEL words mixed_from(int64_t first) { return MIX((words)lane_numbers() + (uin
    the larger. Its chance of that is its scaled rank, so no line needs sorting. A run of neighbours
    shares the shift to its rivals, so that they are read together. */
 #define RIVALS_RUN 16
+
+/* Among equal magnitudes, the earlier wins. */
+KERNEL floats contest(const float *own, floats rivals, ints lie_before, ints dice, floats low, floats high) {
+    floats value = *(const loose_floats *)own;
+    flags wins = above((ints)magnitude(value) - lie_before, (ints)magnitude(rivals) - 1);
+    return only(above((ints)pick(wins, high, low), dice), value);
+}
+
 KERNEL void ranked_draw(float *restrict out, const float *x, const double *numbers, int64_t start,
                         int64_t n, int32_t row) {
     const floats low = (floats)all_ints((int32_t)numbers[0]), high = (floats)all_ints((int32_t)numbers[1]);
     const uint32_t first_key = (uint32_t)numbers[2], second_key = (uint32_t)numbers[3];
-    const int32_t stride = (int32_t)numbers[4];
-    const uint64_t others = row / stride - 1;
+    const uint32_t stride = (uint32_t)numbers[4], others = row / stride - 1;
     for (int64_t first = 0; first < n; first += row) {
         const float *line = x + first;
         words mixed = mixed_from(start + first);
         for (int32_t done = 0; done < row; done += LANES * RIVALS_RUN) {
-            words runs = (words)lane_numbers() * RIVALS_RUN + (uint32_t)(start + first + done);
-            const ints shifts = (ints)HASH(MIX(runs), second_key, first_key);
-            for (int32_t i = done; i < row && i < done + LANES * RIVALS_RUN; i += LANES) {
-                int32_t rival = i + stride * (1 + (int32_t)(shifts[(i - done) / RIVALS_RUN] * others >> 31));
-                int32_t wraps = rival >= row;
-                rival -= wraps ? row : 0;
-                floats theirs = *(const loose_floats *)(line + rival);
-                ints lies_before = all_ints(wraps);
-                for (int32_t lane = row - rival; lane < LANES && lane < row - i; lane++)
-                    theirs[lane] = line[rival + lane - row], lies_before[lane] = 1;
-                /* Among equal magnitudes, the earlier wins. Past the line's end, lanes write
-                   where the next line will, or to the padding. */
-                floats value = *(const loose_floats *)(line + i);
-                flags wins = above((ints)magnitude(value) - lies_before, (ints)magnitude(theirs) - 1);
-                flags stays = above((ints)pick(wins, high, low), (ints)HASH(mixed, first_key, second_key));
-                *(loose_floats *)(out + first + i) = only(stays, value);
-                mixed += MIX((uint32_t)LANES);
+            const ints runs = lane_numbers() * RIVALS_RUN + done;
+            words steps = HASH(MIX((words)runs + (uint32_t)(start + first)), second_key, first_key);
+            for (int run = 0; run < LANES; run++) steps[run] = (uint64_t)steps[run] * others >> 31;
+            const ints ahead = runs + (ints)(stride * (1 + steps));
+            const ints wraps = ahead >= row, rivals = ahead - (wraps & row);
+            for (int32_t run = 0, i = done; run < LANES && i < row; run++, i += RIVALS_RUN) {
+                /* Past the line's end, lanes write where the next line will, or to the padding. */
+                const float *theirs = line + rivals[run];
+                float joined[RIVALS_RUN];
+                const int32_t left = row - rivals[run];
+                if (__builtin_expect(left < RIVALS_RUN, 0)) {
+                    for (int32_t k = 0; k < RIVALS_RUN; k++) joined[k] = line[(rivals[run] + k) % row];
+                    theirs = joined;
+                }
+                const ints first_before = all_ints(wraps[run] ? 0 : left);
+                UNROLLED(v, RIVALS_RUN / LANES) {
+                    ints lie_before = (lane_numbers() + v * LANES >= first_before) & 1;
+                    *(loose_floats *)(out + first + i + v * LANES) =
+                        contest(line + i + v * LANES, *(const loose_floats *)(theirs + v * LANES), lie_before,
+                                (ints)HASH(mixed, first_key, second_key), low, high);
+                    mixed += MIX((uint32_t)LANES);
+                }
             }
         }
     }
