@@ -2,6 +2,8 @@
 
 import inspect
 import re
+import subprocess
+import sys
 from argparse import ArgumentParser
 from collections.abc import Mapping
 from pathlib import Path
@@ -179,7 +181,7 @@ def test_the_manual_and_the_examples_use_only_public_names():
 def test_merge_methods_can_be_written_from_public_names(dtype, tmp_path):
     @ws.register("methods")
     class Streamed(ws.Method):
-        share: ws.PerModel = (1.0,)
+        share: ws.PerModel = 1.0
 
         def merge(self, inputs):
             pairs = zip(self.share, inputs.deltas, strict=True)
@@ -192,7 +194,7 @@ def test_merge_methods_can_be_written_from_public_names(dtype, tmp_path):
 
         def merge(self, inputs):
             middle = np.median([x.numpy() for x in inputs.deltas], axis=0)
-            return inputs.from_base(ws.load({"x": middle})["x"] * self.scale)
+            return inputs.from_base(middle * self.scale)
 
     def merged(method, models, **settings):
         folder = ws.merge(method, models, base=base, **settings).save(tmp_path, overwrite=True)
@@ -228,10 +230,22 @@ def test_a_method_may_do_without_a_base():
         return ws.merge(method, models, **given)["w"].torch().item()
 
     assert (merged("either"), merged("either", base=base)) == (3, 3)
-    assert (merged("plain"), merged("plain", base=base)) == (3, 8)
+    with pytest.warns(ws.WeightsmithNote, match="one more model"):
+        assert (merged("plain"), merged("plain", base=base)) == (3, 8)
     with pytest.raises(ws.InputError, match="mean needs a base"):
         merged("mean")
     with pytest.raises(ws.InputError, match="Choose from: required, optional, ordinary"):
 
         class Wrong(Mean):
             base = False
+
+
+def test_help_works_without_torch():
+    program = (
+        "import sys; sys.modules['torch'] = None\n"
+        "import pydoc, weightsmith\n"
+        "print(pydoc.render_doc(weightsmith, renderer=pydoc.plaintext))"
+    )
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, check=True)
+    assert b"class Checkpoint" in done.stdout
+    assert b"class Classification" not in done.stdout

@@ -5,6 +5,7 @@ every submodule too.
 """
 
 from importlib import import_module as _import_module
+from importlib.util import find_spec as _find_spec
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from weightsmith._version import VERSION as __version__  # noqa: N811
@@ -139,4 +140,11 @@ else:
         return module if module.__name__.endswith(f".{name}") else getattr(module, name)
 
     def __dir__() -> list[str]:
-        return __all__
+        """`help` fetches each of these, so those that need a missing torch are left out."""
+        return __all__ if _find_spec("torch") else [*filter(_is_usable, __all__)]
+
+    def _is_usable(name: str) -> bool:
+        try:
+            return name not in _LAZY or __getattr__(name) is not None
+        except WeightsmithError:
+            return False

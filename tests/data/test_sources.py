@@ -272,3 +272,43 @@ def test_a_pair_of_inputs_and_targets_trains_as_its_rows_do(pair, tmp_path):
 def test_a_pair_needs_a_target_for_each_input():
     with pytest.raises(ws.InputError, match="a pair of 5 inputs and 4 targets"):
         ws.Regression((np.ones((5, 2)), np.ones(4)))
+
+
+def numbers(path, text):
+    return [[float(cell) for cell in row.values()] for row in read(path / "a.csv", text)]
+
+
+@pytest.mark.parametrize("marks", [",.", ".,"])
+@given(st.lists(st.integers(-(10**9), 10**9), min_size=1, max_size=6))
+def test_separators_of_thousands(tmp_path_factory, marks, counts):
+    lines = [f"{n / 100:,.2f};{n:,}" for n in counts] + ["0.5;1,000,000"]
+    text = "\n".join(["a;b", *lines]).translate(str.maketrans(",.", marks))
+    expected = [[n / 100, n] for n in counts] + [[0.5, 1e6]]
+    assert numbers(tmp_path_factory.mktemp("csv"), text) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "value"), [("1,5;1.200", 1200), ("1.5;1,200", 1200), ("1;1.200", 1.2)]
+)
+def test_a_number_that_its_column_does_not_settle_gets_a_warning(tmp_path, text, value):
+    with pytest.warns(ws.WeightsmithWarning, match=f"line 3: .* 'y' is read as {value},"):
+        assert numbers(tmp_path, f"a;y\n2;950\n{text}\n")[1][1] == value
+
+
+def test_one_odd_cell_leaves_the_others_numbers(tmp_path):
+    rows = read(tmp_path / "a.csv", "a;y\n1,200;x\n950,5;x\nwhat;x\n")
+    assert [row["a"] for row in rows] == ["1.200", "950.5", "what"]
+
+
+def test_slips_in_a_table_are_named(tmp_path):
+    (tmp_path / "a.csv").write_text("Unnamed: 0,a,label\n0,1,0\n1,2,1\n2,3,NA\n")
+    data = {"type": "files", "path": tmp_path / "a.csv"}
+    with pytest.warns(ws.WeightsmithWarning, match="'NA' counts as a class"):
+        task = ws.Classification(data)
+    assert task.prepare(task.data.train[1], ws.Phase.TRAIN)[0].tolist() == [2]
+    with pytest.warns(ws.WeightsmithWarning, match="label is both an input and the target"):
+        ws.Regression(data, input=["a", "label"])
+    with pytest.raises(ws.InputError, match=r"\{type: files, path: a.csv\}"):
+        ws.Classification("a.csv")
+    with pytest.raises(ws.InputError, match="DataLoader's `dataset`"):
+        ws.Classification(torch.utils.data.DataLoader(runs.points(4)))

@@ -269,3 +269,34 @@ def test_labels_may_be_numbers_in_one_file_and_names_in_another(tmp_path):
         0,
         0,
     ]
+
+
+def test_tasks_with_other_classes_cannot_share_a_last_layer(tmp_path):
+    others = {"train": [row | {"label": row["label"][::-1]} for row in rows(61)]}
+    tasks = {"a": animals(), "b": animals(data=others, test_fraction=0.3)}
+    with pytest.raises(ws.InputError, match="a and b have different classes"):
+        run(tmp_path, model=MLP, tasks=tasks)
+    assert not (tmp_path / "experts").exists()
+
+
+def test_columns_in_another_order_than_the_pretraining_are_flagged(tmp_path):
+    mixed = animals(data={"train": rows(61, "dcba")})
+    with pytest.warns(ws.WeightsmithWarning, match=r"a: .* than those of base"):
+        run(tmp_path, model=ENCODER, pretrain=mixed, tasks={"a": animals()})
+
+
+def test_keys_over_a_merge_that_is_only_a_name(tmp_path):
+    keys = {"model": MLP, "tasks": {"a": animals()}}
+    run(tmp_path, merges={"m": {"dtype": "float16"}}, **keys)
+    merged = ws.load(tmp_path / "merges/m")
+    assert {str(tensor.dtype) for tensor in merged.values()} == {"float16"}
+    expert = ws.load(tmp_path / "experts/a")  # a run's folder stands for its model
+    assert ws.arithmetic.cosine(merged, expert) == pytest.approx(1, abs=1e-5)
+    with pytest.raises(ws.InputError, match=r"no key 'density'.* under `parameters`"):
+        run(tmp_path, merges={"m": {"merge_method": "ties", "density": 0.5}}, **keys)
+    with pytest.raises(ws.InputError, match=r"It is `train\.stop\.max_epochs`"):
+        run(tmp_path, epochs=2, **keys)
+    with pytest.raises(ws.InputError, match="weightsmith run"):
+        ws.train(keys, out=tmp_path / "other")
+    with pytest.raises(ws.InputError, match="weightsmith run"):
+        ws.merge(keys)

@@ -365,6 +365,14 @@ def test_nans_are_neither_voted_away_nor_searched_for_ever(backend):
         assert result.state_dict(allow_nonfinite=True)["w"][:10].tolist() == [1] * 10
 
 
+@pytest.mark.parametrize("kind", [np.asarray, torch.as_tensor])
+def test_lazy_tensors_mix_with_arrays_and_masks(kind):
+    x, y = np.float32([[1, -2, 3], [4, 8, -2]])
+    lazy, other = ws.load({"x": x})["x"], kind(y)
+    result = (lazy + other) * (other > 0) / other - other
+    np.testing.assert_array_equal(result.numpy(), (x + y) * (y > 0) / y - y)
+
+
 def test_a_plugin_may_give_an_array_but_only_of_the_right_shape():
     @ws.register("methods")
     class Median(ws.Method):

@@ -382,3 +382,26 @@ def test_a_folder_with_only_a_tokenizer_can_be_its_source(tmp_path):
     assert (out / "chat_template.jinja").read_text() == "{{ messages }}"
     expected = sum(tiny.tensors_in(path)[EMBED] for path in paths) / 3
     torch.testing.assert_close(tiny.tensors_in(out)[EMBED], expected)
+
+
+def test_a_base_that_is_merged_as_an_ordinary_model_is_noted(run, models):
+    with pytest.warns(ws.WeightsmithNote, match="B is merged as one more model"):
+        result = ws.merge("linear", ["X", "Y"], base="B")
+    check(result, NORM, sum(model[NORM] for model in models[:3]) / 3)
+    with pytest.raises(ws.InputError, match=r"`weight` for B\. It is the base"):
+        ws.merge("linear", ["X", "Y"], base="B", weight=[0.5, 0.5])
+
+
+def test_errors_in_python_name_its_arguments(run):
+    for keys in {}, {"base_model": "B"}:
+        with pytest.raises(ws.InputError, match="`base=`"):
+            ws.merge("ties", ["X", "Y"], **keys)
+    with pytest.raises(ws.InputError, match="Name the method first"):
+        ws.merge(["X", "Y"])
+
+
+def test_a_faulty_gradient_is_reported_once_at_its_line(run):
+    text = "merge_method: della\nbase_model: B\nmodels: [X]\nparameters:\n  weight: 1\n"
+    with pytest.raises(ws.InputError, match="line 6: density - epsilon") as caught:
+        run(text + "  density: [0.1, 0.01]\n")
+    assert len(caught.value.problems) == 1

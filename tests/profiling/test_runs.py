@@ -160,6 +160,12 @@ def test_report_shows_predicts_and_compares(tmp_path, monkeypatch, capsys):
     assert said in (tmp_path / "comparison.html").read_text()
 
 
+def test_a_cause_that_is_not_the_largest_is_not_called_the_bottleneck():
+    profile = played(disk=0.05)
+    assert profile.causes["data"] < profile.causes["compute"]
+    assert profile.verdict().startswith("The largest avoidable cost is data. A step takes 150 ms.")
+
+
 @pytest.mark.parametrize("width", [LAPTOP, PHONE])
 def test_the_pages_show_all_and_keep_names_as_text(width, tmp_path, visit):
     name = "<script>alert(1)</script>\x1b[2J"

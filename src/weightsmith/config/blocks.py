@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import (
     BeforeValidator,
@@ -70,6 +70,7 @@ class Block(Spec):
     """A spec that suggests a key for a misspelt one, and takes an empty key as not given."""
 
     model_config = ConfigDict(arbitrary_types_allowed=True)
+    _elsewhere: ClassVar[Mapping[str, str]] = {}  # the places of keys that people try here
 
     @classmethod
     def _is_unset(cls, key: str, value: Any) -> bool:
@@ -92,5 +93,6 @@ class Block(Spec):
             return detail
         key, known = str(detail["loc"][-1]), key_names(cls)
         others = f" Its keys are: {listing(known, 20)}." if known else " It takes no keys."
-        text = f"There is no key `{key:.60}` in this block.{key_suggestion(key, known) or others}"
-        return _detail(detail["loc"], text)
+        place = f" It is `{cls._elsewhere[key]}`." if key in cls._elsewhere else ""
+        hint = place or key_suggestion(key, known) or others
+        return _detail(detail["loc"], f"There is no key `{key:.60}` in this block.{hint}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from importlib import import_module
@@ -89,6 +90,8 @@ class Registry(Generic[Entry]):
             offers = self._import(place)() if wanted in ("", label) else {}
             if offer := _match(bare, offers):
                 return f"{label}.{offer}", lambda: offers[offer]  # noqa: B023
+        if "files" in self._entries and os.path.splitext(name)[1]:
+            raise InputError(f"A file is given as {{type: files, path: {name:.200}}}.")
         offered = [name for offers in self.offered().values() for name in offers]
         if hint := suggestion(name, [*self, *offered]):
             raise InputError(f"There is no {self.noun} {name!r:.80}.{hint}")

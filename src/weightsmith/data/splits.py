@@ -112,6 +112,8 @@ class Splits:
 
 def _rows(data: Any) -> Any:
     """A pandas table, and a pair of inputs and targets, are indexed by column and not by sample."""
+    if isinstance(data, torch.utils.data.DataLoader) and data.batch_sampler is not None:
+        raise InputError("Give the DataLoader's `dataset`, and set its batches under `loaders`.")
     if hasattr(data, "iloc") and hasattr(data, "columns"):
         return data.to_dict("records")
     if type(data) is tuple and len(data) == 2 and any(getattr(x, "ndim", 0) for x in data):

@@ -11,6 +11,7 @@ from weightsmith.data.hashing import hash_of
 from weightsmith.data.randomness import HeldGenerators, seed_host
 from weightsmith.data.splits import Phase, column, is_stream, sample_id, stored
 from weightsmith.errors import InputError, counted, listing
+from weightsmith.reports.results import BASE
 from weightsmith.tasks.supervised import Classification
 from weightsmith.tasks.task import Task
 
@@ -66,7 +67,8 @@ def doubts_about(name: str, readings: Mapping[str, Reading], scored: Phase) -> I
 def _other_orders(task: Task, readings: Mapping[str, Reading]) -> Iterator[str]:
     """Features go to the model by position. Of two tasks that disagree, the later is told."""
     ours = list(task._input_keys)
-    for name, other in takewhile(lambda item: item[1].task is not task, readings.items()):
+    in_turn = sorted(readings.items(), key=lambda item: item[0] != BASE)
+    for name, other in takewhile(lambda item: item[1].task is not task, in_turn):
         if (theirs := list(other.task._input_keys)) != ours and set(theirs) == set(ours):
             yield (
                 f"Its input columns are in another order than those of {name}, so the model gets "

@@ -85,6 +85,14 @@ def _check_class_orders(experiment: Experiment, family: Family) -> None:
                     f"The task {name} has its classes in another order than {owner}. List them as "
                     f"its `labels`: [{listing(theirs, 12)}]. All the models and tasks must agree."
                 )
+        for other, (_, theirs) in classes.items() if experiment.merges else ():
+            if theirs != ours and sorted(theirs) != sorted(ours):
+                raise InputError(
+                    f"The tasks {name} and {other} have different classes ({listing(ours)}; "
+                    f"{listing(theirs)}), but this model has one last layer for all. Give every "
+                    "task the same `labels`, or use a family with a head for each task, such as "
+                    "`encoder`."
+                )
         if name in bench.models and (own := stored_labels(bench.models[name], name)):
             FittedHead(len(own), own, {}, origin=bench.models[name].name).named_for(wanted)
 

@@ -132,9 +132,10 @@ def _entry(experiment: Experiment, name: str, experts: list[str]) -> Entry:
                 f"{where}: There is no expert {word!r:.80}. The experts are: "
                 f"{listing(experts, 12)}. Name a Hub model with its owner."
             )
-    for key in map(str, entry.keys() - set(key_names(Recipe))):
-        if hint := suggestion(key, MergeKeys.model_fields):
-            raise InputError(f"{where}: There is no key {key!r:.80}.{hint}")
+    for key in sorted(map(str, entry.keys() - set(key_names(Recipe)))):
+        hint = suggestion(key, [*MergeKeys.model_fields, *key_names(Recipe)])
+        hint = hint or " A method's own keys go under `parameters`."
+        raise InputError(f"{where}: There is no key {key!r:.80}.{hint}")
     with suppress(InputError):  # planning says what is wrong
         entry["merge_method"] = method = METHODS.canonical(str(entry.get("merge_method")))
         if METHODS[method].base is not Base.ORDINARY:

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import unicodedata
-from collections.abc import Iterable
-from typing import Annotated, Any, NamedTuple, Self
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
 from pydantic import BeforeValidator, Field, PlainValidator, ValidationError, model_validator
 
 from weightsmith.config.blocks import Block, fault
 from weightsmith.config.components import Component, check_block, moved
 from weightsmith.config.composing import overlaid
+from weightsmith.config.spec import key_names
 from weightsmith.evaluation.settings import Scoring
 from weightsmith.models import MODELS
 from weightsmith.models.keys import takes
@@ -49,10 +50,25 @@ def _without_nulls(value: Any) -> Any:
     return {k: v for k, v in value.items() if v is not None} if isinstance(value, dict) else value
 
 
+def _merges(value: Any) -> Any:
+    """Keys that are laid over a name alone make that name a `type`."""
+    merges = _without_nulls(value)
+    for name, merge in merges.items() if isinstance(merges, dict) else ():
+        if isinstance(merge, dict) and "type" in merge:
+            rest = {key: x for key, x in merge.items() if key != "type"}
+            merges[name] = {"merge_method": merge["type"], **rest}
+    return merges
+
+
 Entry = Annotated[Any, PlainValidator(_task_entry)]
 
 
 class ExperimentConfig(Block):
+    _elsewhere: ClassVar[Mapping[str, str]] = {
+        **{key: f"train.{key}" for key in key_names(Training)},
+        **{key: f"train.{place}" for key, place in Training._elsewhere.items()},
+    }
+
     name: str | None = Field(default=None, description="The report's title. By default the file's.")
     seed: Seed = 0
     base: Any = Field(default=None, description="By default what `model` builds.")
@@ -65,7 +81,7 @@ class ExperimentConfig(Block):
         default_factory=dict, description="By name. One that has a task's name is its expert."
     )
     train: dict[str, Any] = Field(default_factory=dict, description="A training config's keys.")
-    merges: Annotated[dict[str, dict[str, Any] | str], BeforeValidator(_without_nulls)] = Field(
+    merges: Annotated[dict[str, dict[str, Any] | str], BeforeValidator(_merges)] = Field(
         default_factory=dict, description="Each has a recipe's keys."
     )
     evaluate: Scoring = Scoring()

@@ -10,6 +10,7 @@ from weightsmith.config.documents import Document
 from weightsmith.config.spec import key_names
 from weightsmith.errors import InputError, suggestion
 from weightsmith.merging.methods import METHODS
+from weightsmith.merging.methods.method import Base
 from weightsmith.merging.planning.plan import plan_merge
 from weightsmith.merging.recipe.reading import recipe_documents
 from weightsmith.merging.recipe.schema import Recipe
@@ -35,6 +36,8 @@ def merge(
     and `lambda` is spelt `lambda_`. `merge(recipe)` takes a recipe's file or mapping. Both take
     a recipe's other top-level keys, such as `seed` and `dtype`. `strict` makes warnings errors.
     """
+    if not isinstance(how, str | os.PathLike | Mapping):
+        raise InputError('Name the method first, as in ws.merge("linear", [a, b]).')
     overrides = {
         k: settings.pop(k) for k in key_names(Recipe) if k in settings and k not in _INPUT_KEYS
     }
@@ -61,6 +64,10 @@ def _recipe(
     if isinstance(models, str | Mapping | os.PathLike) or not isinstance(models, Iterable):
         raise InputError("`models` is a list of models. Put a single one in brackets.")
     method, parameters = METHODS[name], dict(shared)
+    if "base_model" in settings:
+        raise InputError("`base_model` is a recipe's key. Here, give the base as `base=`.")
+    if base is None and method.base is Base.REQUIRED:
+        raise InputError(f"{name} needs a base. Give it as `base=`.")
     loaded: dict[int, Any] = {}  # a live model given twice is one model
 
     def reference(model: Any) -> Any:
@@ -79,7 +86,8 @@ def _recipe(
     for keyword, value in settings.items():
         key = keyword.removesuffix("_")
         if key not in key_names(method):
-            hint = suggestion(key, [*key_names(method), *key_names(Recipe), "base"])
+            others = (other for other in key_names(Recipe) if other not in _INPUT_KEYS)
+            hint = suggestion(key, [*key_names(method), *others, "base"])
             raise InputError(f"{name} has no parameter {keyword!r}.{hint}")
         value = value.tolist() if hasattr(value, "tolist") else value
         is_list = isinstance(value, list | tuple) and not any(isinstance(v, Mapping) for v in value)

@@ -19,6 +19,7 @@ from weightsmith.models.heads import FittedHead, Head, Headed
 from weightsmith.reports.results import BASE, EXPERTS
 from weightsmith.weights.checkpoint import Checkpoint
 from weightsmith.weights.loading import load
+from weightsmith.weights.locations import model_in
 
 _MODELSCOPE = "modelscope:"
 
@@ -31,9 +32,7 @@ class Entry:
     @classmethod
     def of(cls, given: Any) -> Entry:
         if isinstance(given, str | os.PathLike):
-            path = located(given)
-            is_run = all(os.path.exists(f"{path}/{name}") for name in ("metrics.jsonl", "model"))
-            return cls(os.path.join(path, "model") if is_run else path)
+            return cls(model_in(located(given)))
         if isinstance(given, Checkpoint | nn.Module):
             return cls(given)
         if isinstance(given, Mapping) and given.keys() & {"type", "path"}:

@@ -10,7 +10,7 @@ from typing import Any
 from weightsmith.errors import counted, listing
 from weightsmith.profiling import faults
 from weightsmith.profiling.document import Cause, Loader, Prediction, Process
-from weightsmith.profiling.prediction import Predictor
+from weightsmith.profiling.prediction import Forecaster
 from weightsmith.profiling.timeline import OTHER
 from weightsmith.text import brief_seconds
 
@@ -83,21 +83,21 @@ def _bottleneck(
 def _advice(processes: Sequence[Process], focus: Process) -> list[Prediction]:
     if focus.steps < LEAST_STEPS:
         return []
-    predictor, found = Predictor(processes, focus), []
-    for name, model in predictor.focus.models.items():
+    forecaster, found = Forecaster(processes, focus), []
+    for name, model in forecaster.focus.models.items():
         loader = model.loader
         lost = loader.seconds + (loader.replay.gap_queued if model.settings.num_workers else 0)
         is_costly = lost > LEAST_GAIN * focus.loop_seconds / 2
-        if is_costly and not loader.is_auto and (change := predictor.focus.best_settings(name)):
-            found.append(predictor.predict(change, name))
-    keys = {cause: (key, value) for key, (cause, value) in predictor.cadence_keys().items()}
+        if is_costly and not loader.is_auto and (change := forecaster.focus.best_settings(name)):
+            found.append(forecaster.predict(change, name))
+    keys = {cause: (key, value) for key, (cause, value) in forecaster.cadence_keys().items()}
     for cause, (key, value) in keys.items():
         spent = focus.causes.get(cause, 0)
         if spent > LEAST_GAIN * focus.loop_seconds:
             times = spent / max(_TOLERATED_SHARE * (focus.loop_seconds - spent), spent / 1000)
             rarer = next((n for n in _ROUND if n >= value * times), _ROUND[-1])
             once = value * focus.steps / focus.cadences[cause].steps  # in the whole run
-            found.append(predictor.predict({key: min(rarer, math.ceil(once))}))
+            found.append(forecaster.predict({key: min(rarer, math.ceil(once))}))
     limit = (1 - LEAST_GAIN) * focus.step_seconds
     return sorted(
         (each for each in found if each.predicted_step_seconds <= limit),

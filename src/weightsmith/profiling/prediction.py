@@ -138,7 +138,7 @@ class RankPredictor:
         return min(statistics.stdev(parts) / 2 / max(statistics.fmean(parts), 1e-9), 0.2)
 
 
-class Predictor:
+class Forecaster:
     """All ranks make the change, and the step is as slow as the slowest of them."""
 
     def __init__(self, processes: Sequence[Process], focus: Process) -> None:

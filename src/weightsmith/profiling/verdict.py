@@ -23,7 +23,11 @@ def headline(profile: Document) -> str:
     if not profile.steps:
         return f"No steps were seen in {brief_seconds(profile.wall_seconds)}."
     cause = "saving checkpoints" if profile.bottleneck == "checkpoint" else profile.bottleneck
-    return f"The bottleneck is {cause}. A step takes {brief_seconds(profile.step_seconds)}."
+    is_largest = profile.causes.get(profile.bottleneck, 0) >= max(
+        profile.causes.values(), default=0
+    )
+    lead = "The bottleneck" if is_largest or cause == "compute" else "The largest avoidable cost"
+    return f"{lead} is {cause}. A step takes {brief_seconds(profile.step_seconds)}."
 
 
 def findings(profile: Document) -> list[str]:

@@ -26,7 +26,7 @@ from weightsmith.text import brief_seconds, harmless
 GENERATOR = '<meta name="generator" content="weightsmith">'  # tells our pages from other files
 
 
-class Phase(NamedTuple):
+class StageGroup(NamedTuple):
     """The stages of one kind."""
 
     kind: str
@@ -51,7 +51,7 @@ def report_page(results: Results) -> str:
         scatter=charts.Scatter(run, axis),
         scatter_height=charts.SCATTER_HEIGHT,
         curves={name: each for name, each in curves.items() if each},
-        phases=_phases(results.stages),
+        groups=_groups(results.stages),
         plot_search=SearchPlot,
     )
 
@@ -74,8 +74,8 @@ def _curves(metrics: dict[str, list[tuple[int, float]]]) -> list[charts.Curve]:
     return [charts.Curve(name, metrics[name]) for name in names]
 
 
-def _phases(stages: list[StageTime]) -> list[Phase]:
-    phases = []
+def _groups(stages: list[StageTime]) -> list[StageGroup]:
+    groups = []
     for kind in dict.fromkeys(stage.kind for stage in stages):
         own = [stage for stage in stages if stage.kind == kind]
         seconds = sum(stage.seconds for stage in own)
@@ -86,8 +86,10 @@ def _phases(stages: list[StageTime]) -> list[Phase]:
         if spans and (rest := seconds - sum(spans.values())) > seconds / 100:
             spans["other"] += rest
         cached = sum(stage.seconds for stage in own if stage.cached)
-        phases.append(Phase(kind, seconds, cached, sorted(spans.items(), key=lambda x: -x[1]), own))
-    return sorted(phases, key=lambda phase: -phase.seconds)
+        groups.append(
+            StageGroup(kind, seconds, cached, sorted(spans.items(), key=lambda x: -x[1]), own)
+        )
+    return sorted(groups, key=lambda group: -group.seconds)
 
 
 def _visible(value: object) -> object:

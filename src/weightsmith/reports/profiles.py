@@ -10,7 +10,7 @@ from weightsmith.errors import InputError
 from weightsmith.profiling import verdict
 from weightsmith.profiling.diagnosis import diagnose
 from weightsmith.profiling.document import Document, Prediction
-from weightsmith.profiling.prediction import Predictor
+from weightsmith.profiling.prediction import Forecaster
 from weightsmith.reports.reading import read_record
 from weightsmith.text import harmless
 
@@ -34,7 +34,7 @@ class Profile(Document):
         """
         if (focus := self.focus) is None or not focus.steps:
             raise InputError("This profile has no steps, so no step time can be predicted.")
-        return Predictor(self.processes, focus).predict({**(change or {}), **keys}, loader)
+        return Forecaster(self.processes, focus).predict({**(change or {}), **keys}, loader)
 
     def verdict(self) -> str:
         """The few lines that a run prints."""

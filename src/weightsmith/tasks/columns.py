@@ -10,11 +10,11 @@ from typing import Any
 
 from weightsmith.data.sources.tables import Table
 from weightsmith.data.splits import Part, is_stream, sample_id
-from weightsmith.errors import InputError, listing, suggestion
+from weightsmith.errors import InputError, listing, suggestion, warn
 
 Key = str | int
 
-_ID_NAME = re.compile(r"(.*[ _])?id|idx|index")
+_ID_NAME = re.compile(r"(.*[ _])?id|idx|index|unnamed: 0")  # the last is pandas' index
 _TRIES = 20
 
 
@@ -72,7 +72,13 @@ class Columns:
     ) -> list[Key]:
         """By default a column of a usual name, or else every other column but an id."""
         if given:
-            return self.named(given)
+            keys = self.named(given)
+            if both := [key for key in keys if key in target]:
+                warn(
+                    f"{listing(both)} is both an input and the target, so the model is shown the "
+                    "answer. Leave it out of `input`."
+                )
+            return keys
         key = self.usual(usual) if self._is_named else 0
         rest = [k for k in self.keys if k not in target and not _ID_NAME.fullmatch(str(k).lower())]
         # In a table with columns x, z and w, `x` is only one of the features.

@@ -10,6 +10,8 @@ from typing import Any
 from weightsmith.errors import InputError, listing, suggestion, warn
 from weightsmith.weights.naming import natural_order
 
+_NO_VALUE = "na", "n/a", "#n/a", "nan", "null"
+
 
 class Classes:
     def __init__(self, names: Sequence[str], places: Sequence[str]) -> None:
@@ -54,6 +56,8 @@ def labels_among(values: Iterable[Any]) -> list[str]:
         raise InputError(
             f"Every training sample has the label {found.pop()!r:.60}. Check the data."
         )
+    for label in sorted(x for x in found if x.lower() in _NO_VALUE):
+        warn(f"The label {label!r} counts as a class. If it means none, remove those samples.")
     spellings: dict[str, str] = {}
     for label in sorted(found):
         plain = unicodedata.normalize("NFKC", label).casefold().rstrip(".")

@@ -89,6 +89,10 @@ def run_training(
                 config, where = source, "device"
             else:
                 document = compose({} if source is None else source, keys, overrides=overrides)
+                if "tasks" in document.data and "task" not in document.data:
+                    raise InputError(
+                        f"{document.label} is an experiment. Run it with `weightsmith run`."
+                    )
                 config, where = validate(TrainConfig, document), document.where("device")
             _check_early(config, where, ranks)
             ranks.first(lambda: check_folder(folder, overwrite))

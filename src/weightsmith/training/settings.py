@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from enum import auto
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
 
@@ -149,6 +150,18 @@ Seed = Annotated[int, Field(ge=0, lt=1 << 63)]
 
 class Training(Block):
     """How to train, whatever the model and the task."""
+
+    _elsewhere: ClassVar[Mapping[str, str]] = {
+        "lr": "optimizer.lr",
+        "learning_rate": "optimizer.lr",
+        "weight_decay": "optimizer.weight_decay",
+        "batch_size": "loaders.train.batch_size",
+        "num_workers": "loaders.train.num_workers",
+        "epochs": "stop.max_epochs",
+        "max_epochs": "stop.max_epochs",
+        "steps": "stop.max_steps",
+        "max_steps": "stop.max_steps",
+    }
 
     seed: Seed = 0
     head: HeadMode | None = Field(

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from weightsmith.errors import InputError, WeightsmithNote, warn
 from weightsmith.weights.checkpoint import Checkpoint
 from weightsmith.weights.formats.weight_files import NoWeightsError
-from weightsmith.weights.locations import Location, local_path, not_found
+from weightsmith.weights.locations import Location, local_path, model_in, not_found
 from weightsmith.weights.quantization import dequantized
 from weightsmith.weights.stored import open_side_files, open_stored
 from weightsmith.weights.wrapping import is_module, lazy_tensors
@@ -114,6 +114,8 @@ class Loader:
     def _open(self, location: Location) -> Checkpoint:
         location = location.parsed(self._beside)
         path = local_path(location.name, self._beside)
+        if path and (inner := model_in(str(path))) != str(path):
+            return self._open(Location(inner))
         key = path.resolve() if path else location
         if key not in self._loaded:
             self._loaded[key] = self._read(location, path)

@@ -40,6 +40,12 @@ def local_path(name: str, beside: Path | None = None) -> Path | None:
     return None
 
 
+def model_in(path: str) -> str:
+    """The folder of a training run stands for the model that it made."""
+    is_run = all(os.path.exists(f"{path}/{name}") for name in ("metrics.jsonl", "model"))
+    return os.path.join(path, "model") if is_run else path
+
+
 def is_hub_id(name: str) -> bool:
     return bool(_HUB_ID.fullmatch(name)) and not _FILE_NAME.fullmatch(name)
 

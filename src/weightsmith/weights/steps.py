@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import math
 from collections.abc import Iterable, Sequence
+from typing import Any, cast
 
 from weightsmith.errors import InputError
 from weightsmith.weights.dtypes import DType, promote
@@ -12,6 +13,7 @@ from weightsmith.weights.expressions import Computed, Expression
 from weightsmith.weights.kernels.program import FORMATS, Op
 from weightsmith.weights.structure import Rivals
 from weightsmith.weights.tensor import LazyTensor
+from weightsmith.weights.wrapping import lazy_tensors
 
 Tensors = Sequence[LazyTensor]
 
@@ -63,15 +65,26 @@ def mean(xs: Tensors) -> LazyTensor:
     return total(xs) / len(xs)
 
 
+def _operand(y: Any) -> LazyTensor | float:
+    """A plugin may mix arrays, masks and torch tensors with lazy ones."""
+    if isinstance(y, LazyTensor) or not getattr(y, "ndim", 0):
+        return cast("LazyTensor | float", y)
+    (tensor,) = lazy_tensors({"an array": y}).values()
+    return tensor if tensor.dtype.is_float else _operand(y * 1.0)
+
+
 def add(x: LazyTensor, y: LazyTensor | float, sign: int = 1) -> LazyTensor:
+    y = _operand(y)
     return weighted_sum([x, y if isinstance(y, LazyTensor) else constant(y, x)], [1, sign])
 
 
 def multiply(x: LazyTensor, y: LazyTensor | float) -> LazyTensor:
+    y = _operand(y)
     return _step(Op.PRODUCT, [x, y]) if isinstance(y, LazyTensor) else weighted_sum([x], [y])
 
 
 def divide(x: LazyTensor, y: LazyTensor | float) -> LazyTensor:
+    y = _operand(y)
     return _step(Op.QUOTIENT, [x, y if isinstance(y, LazyTensor) else constant(y, x)])
 
 

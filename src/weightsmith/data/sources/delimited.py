@@ -13,17 +13,17 @@ from pathlib import Path
 from typing import Any
 
 from weightsmith.config.documents import decode_text
+from weightsmith.data.sources.decimal_marks import Record, respell_numbers
 from weightsmith.errors import InputError, listing, warn
 
 _DELIMITERS = ",;\t|"
-_NUMBER_WITH_COMMA = re.compile(r"\s*([-+]?\d+(,\d+)?([eE][-+]?\d+)?)?\s*")
-_NUMBER = re.compile(r"\s*[-+]?(\d+([.,]\d*)?|\.\d+)([eE][-+]?\d+)?\s*")
-_TOTAL = re.compile(r"\s*((grand )?totals?|sum)[:\s]*", re.IGNORECASE)
+_NUMBER = re.compile(r"\s*[-+]?(\d+([.,]\d{3})*([.,]\d*)?|\.\d+)([eE][-+]?\d+)?\s*")
+_TOTAL = re.compile(
+    r"\s*((grand )?tota(ls?|le|al)|sum(me|m?a)?|gesamt(summe)?|somme)[:\s]*", re.IGNORECASE
+)
 _MISSING = "", "-", "?", "na", "n/a", "nan", "none", "null"
 _ROUNDING = 0.01  # a spreadsheet adds up the values, and writes them rounded
 _LOOKED_AT = 100  # rows
-
-Record = tuple[int, list[str]]  # its first line, and its cells
 
 
 def column_name(name: str) -> str:
@@ -46,7 +46,9 @@ def read_delimited(raw: bytes, path: Path) -> Iterator[tuple[int, dict[str, str]
     if not records:
         return
     names, records = _under_header(records, path)
-    if _ends_in_total(records, delimiter):
+    if delimiter == ";":
+        respell_numbers(records, names, path)
+    if _ends_in_total(records):
         warn(f"{path}, line {records.pop()[0]}: This row is a total, so it is left out.")
     for line, cells in records:
         if any(map(str.strip, cells[len(names) :])) or any(names[len(cells) :]):
@@ -54,14 +56,6 @@ def read_delimited(raw: bytes, path: Path) -> Iterator[tuple[int, dict[str, str]
                 f"{path}, line {line}: This row has {len(cells)} cells, and the header "
                 f"{len(names)}. Put text that holds {delimiter!r} in double quotes."
             )
-    with_commas = {
-        place
-        for place, name in enumerate(names)
-        if name and delimiter == ";"
-        if all(_NUMBER_WITH_COMMA.fullmatch(cells[place]) for _, cells in records)
-    }
-    for line, cells in records:
-        cells = [c.replace(",", ".") if n in with_commas else c for n, c in enumerate(cells)]
         yield line, {n: cell for n, cell in zip(names, cells, strict=False) if n}
 
 
@@ -105,16 +99,15 @@ def _begins_with_header(records: list[Record]) -> bool:
     return sum(column_name(top) not in _MISSING for top in above_numbers) > 1
 
 
-def _ends_in_total(records: list[Record], delimiter: str) -> bool:
+def _ends_in_total(records: list[Record]) -> bool:
     """A sample's text may be "total" too, so a number in the row must bear that out."""
     if len(records) < 3 or not any(map(_TOTAL.fullmatch, last := records[-1][1])):
         return False
     above = [cells for _, cells in records[:-1]]
 
     def number(cell: str) -> float | None:
-        if not _NUMBER.fullmatch(cell):
-            return None
-        return float(cell.replace(",", "." if delimiter == ";" else ""))
+        is_number = _NUMBER.fullmatch(cell) and cell.count(".") < 2
+        return float(cell.replace(",", "")) if is_number else None
 
     for place, total in enumerate(map(number, last)):
         if total:

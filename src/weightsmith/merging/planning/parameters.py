@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from weightsmith.errors import suggestion
 from weightsmith.merging.findings import Findings
 from weightsmith.merging.methods import METHODS
 from weightsmith.merging.methods.method import Method
-from weightsmith.merging.planning.segments import Level, Segment, Source, Task
+from weightsmith.merging.planning.segments import Job, Level, Segment, Source
 from weightsmith.merging.recipe.reading import Stage, parts
 from weightsmith.merging.recipe.schema import ModelEntry
 from weightsmith.merging.recipe.settings import Entry
@@ -30,8 +31,9 @@ class Resolver:
         self._findings = findings
         self._used: set[Entry] = set()
         self._built: dict[tuple[Any, ...], Method | None] = {}
+        self._faults: dict[tuple[str, str], str] = {}
 
-    def method_for(self, task: Task, segment: Segment, experts: Sequence[Source]) -> Method | None:
+    def method_for(self, job: Job, segment: Segment, experts: Sequence[Source]) -> Method | None:
         """The method with this tensor's settings, or None if they are at fault."""
         values: dict[str, Any] = {}
         places: dict[Keys, Keys] = {}
@@ -41,13 +43,14 @@ class Resolver:
             found = []
             for index, source in enumerate(experts) if per_model else [(0, None)]:
                 levels = [source.level, *segment.levels] if source else segment.levels
-                name = task.input_names[source] if source else task.name
-                value, keys = self._look_up(key, levels, name, task.position)
+                name = job.input_names[source] if source else job.name
+                value, keys = self._look_up(key, levels, name, job.position)
                 if value is None and field.is_required():
-                    self._report_missing(key, levels, source, task.name)
+                    self._report_missing(key, levels, source, job.name)
                     complete = False
                 elif value is None:
-                    value = field.default[0] if per_model else field.default
+                    is_wrapped = per_model and isinstance(field.default, tuple | list)
+                    value = field.default[0] if is_wrapped else field.default
                 found.append(value)
                 places[(key, index) if per_model else (key,)] = keys
             values[key] = tuple(found) if per_model else found[0]
@@ -81,7 +84,10 @@ class Resolver:
         else:
             where = self._where(*levels[0].keys or ("merge_method",))
             place = "its `parameters`" if source else "the top-level `parameters`"
-            self._findings.fault(f"{where}: {needs}. Set it in {place}.")
+            advice = f"Set it in {place}."
+            if source and source.level.keys == ("base_model",):
+                advice = "It is the base, which counts as one more model here. List it, or omit it."
+            self._findings.fault(f"{where}: {needs}. {advice}")
 
     def _build(
         self, values: dict[str, Any], places: dict[Keys, Keys], segment: Segment, models: int
@@ -94,8 +100,13 @@ class Resolver:
                 method = self._built[signature] = self._method.model_validate(values)
             except ValidationError as error:
                 for keys, text in explain(error):
-                    place = self._where(*places[keys[:2]]) if keys[:2] in places else where
-                    self._findings.fault(f"{place}: {text}")
+                    # A fault between parameters is placed at the first that it names.
+                    named = (at for (key, *_), at in places.items() if text.startswith(f"{key} "))
+                    at = places.get(keys[:2]) or next(named, ())
+                    place = self._where(*at) if at else where
+                    # A gradient would repeat it for each layer, with other numbers.
+                    kind = place, re.sub(r"[-\d.]+", "", text)
+                    self._findings.fault(self._faults.setdefault(kind, f"{place}: {text}"))
             else:
                 for doubt in method._doubts(models):
                     self._findings.doubt(f"{where}: {doubt}.")

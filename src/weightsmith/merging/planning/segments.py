@@ -57,7 +57,7 @@ class Segment:
         return [source for source in self.sources if source is not self.base]
 
 
-class Task(NamedTuple):
+class Job(NamedTuple):
     name: str
     segment: Segment | None  # None where the recipe leaves out the tensor's module
     input_names: dict[Source, str]
@@ -65,8 +65,8 @@ class Task(NamedTuple):
 
 
 @dataclass
-class Tasks:
-    tasks: list[Task] = field(default_factory=list)
+class Jobs:
+    jobs: list[Job] = field(default_factory=list)
     restacked: list[tuple[Stack, Origins]] = field(default_factory=list)
 
 
@@ -76,9 +76,9 @@ class Segmenter:
         self._method = METHODS[stage.recipe.merge_method]
         self._cast = cast
         self._findings = findings
-        self._result = Tasks()
+        self._result = Jobs()
 
-    def run(self, first: Model) -> Tasks:
+    def run(self, first: Model) -> Jobs:
         """`first` sets the order of the tensors."""
         recipe, top = self._recipe, Level(self._recipe.parameters, ())
         by_module: dict[str | None, list[str]] = {}
@@ -94,7 +94,7 @@ class Segmenter:
                     raise self._unknown_module(key)
                 plan = self._stack_slices if part.slices else self._merge_whole
                 plan(part, by_module.get(key, []), levels)
-        self._result.tasks += [Task(name, None, {}) for name in by_module.get(None, [])]
+        self._result.jobs += [Job(name, None, {}) for name in by_module.get(None, [])]
         return self._result
 
     def _unknown_module(self, key: str) -> InputError:
@@ -200,11 +200,11 @@ class Segmenter:
             if any(name in source.model.tensors for source in segment.sources):
                 self._add(name, segment, dict.fromkeys(segment.sources, name), position)
             elif name in self._cast.donor.tensors:
-                self._result.tasks.append(Task(name, None, {}))
+                self._result.jobs.append(Job(name, None, {}))
 
     def _add(self, name: str, segment: Segment, inputs: dict[Source, str], position: float) -> None:
         if any(own in source.model.tensors for source, own in inputs.items()):
-            self._result.tasks.append(Task(name, segment, inputs, position))
+            self._result.jobs.append(Job(name, segment, inputs, position))
 
     def _end(self, name: str, segments: Sequence[Segment]) -> int:
         """Whether a tensor outside the layers goes with the first slice, 0, or the last, -1."""
@@ -303,6 +303,11 @@ class Segmenter:
                     f"{where}: List the base, {model.name}, among this slice's sources."
                 )
             sources.append(base := Source(model, Level({}, ("base_model",)), layers.pop()))
+            if ordinary:
+                self._findings.note(
+                    f"{where}: {name} has no use for a base, so {model.name} is merged as one more "
+                    "model. To merge only the others, name no base."
+                )
         segment = Segment(sources, None if ordinary else base, levels)
         if method.base is Base.REQUIRED and not base:
             raise InputError(f"{where}: {name} needs a base. Name it with `base_model`.")

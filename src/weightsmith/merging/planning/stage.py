@@ -58,7 +58,7 @@ def plan_stage(
     work = Segmenter(stage, cast, findings).run(giver)
     resolver = Resolver(stage, layered=bool(config), findings=findings)
     maker = TensorMaker(stage, cast, resolver, equal, findings)
-    outcomes = [maker.make(task) for task in work.tasks]
+    outcomes = [maker.make(job) for job in work.jobs]
     for stack, origins in work.restacked if config else ():
         with findings.collecting(stage.document.where("slices")):
             restack(config, donor, stack, origins)
@@ -67,7 +67,7 @@ def plan_stage(
     if not findings.failed:
         merged = [outcome for outcome in outcomes if outcome.method]
         names = {name for outcome in merged for _, name in [(None, outcome.name), *outcome.inputs]}
-        resolver.report_unused({task.segment for task in work.tasks if task.segment}, names)
+        resolver.report_unused({job.segment for job in work.jobs if job.segment}, names)
         maker.report_unused()
         _report_idle_roles(stage, tensors, findings)
         if config:

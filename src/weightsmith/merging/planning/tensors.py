@@ -15,7 +15,7 @@ from weightsmith.merging.findings import Findings
 from weightsmith.merging.methods import METHODS
 from weightsmith.merging.methods.method import Inputs, Method, WholeModel
 from weightsmith.merging.planning.parameters import Resolver
-from weightsmith.merging.planning.segments import Segment, Source, Task
+from weightsmith.merging.planning.segments import Job, Segment, Source
 from weightsmith.merging.recipe.reading import Stage
 from weightsmith.merging.recipe.references import Reference
 from weightsmith.merging.statistics import Statistic, read_statistics
@@ -65,36 +65,36 @@ class TensorMaker:
         self._transposed = conv1d_weights(cast.donor.tensors)
         self._statistics: dict[Source, dict[str, Statistic]] = {}
 
-    def make(self, task: Task) -> Outcome:
+    def make(self, job: Job) -> Outcome:
         for number, rule in enumerate(self._recipe.tensors):
-            if rule.matches(task.name):
+            if rule.matches(job.name):
                 self._rules_used.add(number)
-                return self._by_rule(task, rule.use, self._where("tensors", number))
-        if task.segment is None:
-            model = next(model for model in self._cast.merged if task.name in model.tensors)
+                return self._by_rule(job, rule.use, self._where("tensors", number))
+        if job.segment is None:
+            model = next(model for model in self._cast.merged if job.name in model.tensors)
             self._findings.doubt(
                 f"No module or slice of the recipe covers these, so they are copied from "
                 f"{model.name}.",
-                task.name,
+                job.name,
             )
-            return self._copy(task, model, task.name, "not covered by the recipe")
-        segment, names = task.segment, task.input_names
+            return self._copy(job, model, job.name, "not covered by the recipe")
+        segment, names = job.segment, job.input_names
         present = {s: s.model.tensors[name] for s, name in names.items() if name in s.model.tensors}
         lead = segment.base if segment.base in present else next(iter(present))
         assert lead is not None
-        derived = is_derived(task.name, present[lead])
+        derived = is_derived(job.name, present[lead])
         if derived and len(present) < len(names):
             if not any(source.model is self._cast.donor for source in present):
                 self._findings.note(
-                    "Buffers that the model computes itself are left out.", task.name
+                    "Buffers that the model computes itself are left out.", job.name
                 )
-                return Outcome(task.name, None, "dropped: the model computes it")
-            return self._copy(task, lead.model, names[lead], "the model computes it")
-        if not self._fit(task.name, lead, present):
-            return Outcome(task.name, None)
+                return Outcome(job.name, None, "dropped: the model computes it")
+            return self._copy(job, lead.model, names[lead], "the model computes it")
+        if not self._fit(job.name, lead, present):
+            return Outcome(job.name, None)
         if not present[lead].dtype.is_float or not present[lead].size or derived:
-            return self._copy_constant(task, lead, present)
-        return self._merge(task, segment, lead, present)
+            return self._copy_constant(job, lead, present)
+        return self._merge(job, segment, lead, present)
 
     def report_unused(self) -> None:
         for number, rule in enumerate(self._recipe.tensors):
@@ -102,21 +102,21 @@ class TensorMaker:
                 where = self._where("tensors", number)
                 self._findings.doubt(f"{where}: The filter `{rule.filter}` matches no tensor.")
 
-    def _by_rule(self, task: Task, use: str | Reference, where: str) -> Outcome:
+    def _by_rule(self, job: Job, use: str | Reference, where: str) -> Outcome:
         if use == "drop":
-            return Outcome(task.name, None, "dropped by a rule")
+            return Outcome(job.name, None, "dropped by a rule")
         model = self._cast[use] if isinstance(use, Reference) else self._cast.base
         if model is None:
             self._findings.fault(
                 f"{where}: `use: base` needs a `base_model`. Name a model instead."
             )
-            return Outcome(task.name, None)
-        names = sorted(task.input_names.items(), key=lambda item: item[0].model is not model)
-        name = names[0][1] if names else task.name
+            return Outcome(job.name, None)
+        names = sorted(job.input_names.items(), key=lambda item: item[0].model is not model)
+        name = names[0][1] if names else job.name
         if name not in model.tensors:
             self._findings.doubt(f"{where}: {model.name} lacks these, so they are dropped.", name)
-            return Outcome(task.name, None, f"dropped by a rule, as {model.name} lacks it")
-        return self._copy(task, model, name, "by a rule")
+            return Outcome(job.name, None, f"dropped by a rule, as {model.name} lacks it")
+        return self._copy(job, model, name, "by a rule")
 
     def _fit(self, name: str, lead: Source, present: dict[Source, LazyTensor]) -> bool:
         fits, x = True, present[lead]
@@ -131,20 +131,18 @@ class TensorMaker:
                 )
         return fits
 
-    def _copy_constant(
-        self, task: Task, lead: Source, present: dict[Source, LazyTensor]
-    ) -> Outcome:
-        counter = task.name.endswith("num_batches_tracked")
+    def _copy_constant(self, job: Job, lead: Source, present: dict[Source, LazyTensor]) -> Outcome:
+        counter = job.name.endswith("num_batches_tracked")
         if not counter and not all(self._equal(present[lead], x) for x in present.values()):
             self._findings.doubt(
                 f"Tensors that are not weights differ between the models, and those of "
                 f"{lead.model.name} are kept.",
-                task.name,
+                job.name,
             )
-        return self._copy(task, lead.model, task.input_names[lead], "not a weight")
+        return self._copy(job, lead.model, job.input_names[lead], "not a weight")
 
     def _merge(
-        self, task: Task, segment: Segment, lead: Source, present: dict[Source, LazyTensor]
+        self, job: Job, segment: Segment, lead: Source, present: dict[Source, LazyTensor]
     ) -> Outcome:
         experts = [source for source in segment.experts if source in present]
         lacking = [source for source in segment.sources if source not in present]
@@ -157,31 +155,31 @@ class TensorMaker:
             names = ", ".join(source.model.name for source in present)
             action = "merged from" if runs else "averaged over" if averaged else "copied from"
             remark = f"{action} {names if runs or averaged else lead.model.name}"
-            self._report_lacking(task, lacking, remark)
+            self._report_lacking(job, lacking, remark)
             remark += f": absent in {', '.join(source.model.name for source in lacking)}"
         xs = list(present.values())
         dtype = self._result_type(xs)
         if averaged:
-            tensor = self._once(task, xs, lambda: rounded(mean(xs), dtype))
-            return Outcome(task.name, tensor, remark)
+            tensor = self._once(job, xs, lambda: rounded(mean(xs), dtype))
+            return Outcome(job.name, tensor, remark)
         if not runs:
-            copied = self._copy(task, lead.model, task.input_names[lead], "no other input")
-            return Outcome(task.name, copied.tensor, remark or copied.remark)
-        method = self._resolver.method_for(task, segment, experts)
+            copied = self._copy(job, lead.model, job.input_names[lead], "no other input")
+            return Outcome(job.name, copied.tensor, remark or copied.remark)
+        method = self._resolver.method_for(job, segment, experts)
         if method is None:
-            return Outcome(task.name, None)
+            return Outcome(job.name, None)
 
         statistics = [
-            self._statistics_of(source).get(task.input_names[source]) for source in experts
+            self._statistics_of(source).get(job.input_names[source]) for source in experts
         ]
         inputs = Inputs(
-            task.name,
+            job.name,
             present[segment.base] if segment.base else None,
             tuple(present[source] for source in experts),
             tuple(source.model for source in experts),
             self._recipe.seed,
             self._whole_model,
-            task.input_names[lead] in self._transposed,
+            job.input_names[lead] in self._transposed,
             tuple(x for x in statistics if x and all(statistics)),
         )
 
@@ -193,9 +191,9 @@ class TensorMaker:
             prepare = partial(method._prepare, inputs) if prepares else None
             return Deferred(xs[0].shape, dtype, reads, build, prepare)
 
-        used = [(source.model, task.input_names[source]) for source in experts]
-        tensor = self._once(task, [*xs, method], defer)
-        return Outcome(task.name, tensor, remark, method, used, method._cost(inputs))
+        used = [(source.model, job.input_names[source]) for source in experts]
+        tensor = self._once(job, [*xs, method], defer)
+        return Outcome(job.name, tensor, remark, method, used, method._cost(inputs))
 
     def _statistics_of(self, source: Source) -> dict[str, Statistic]:
         if source not in self._statistics:
@@ -214,9 +212,9 @@ class TensorMaker:
                     self._statistics[source] = read_statistics(stored, kind, source.model.tensors)
         return self._statistics[source]
 
-    def _report_lacking(self, task: Task, lacking: Sequence[Source], action: str) -> None:
+    def _report_lacking(self, job: Job, lacking: Sequence[Source], action: str) -> None:
         for source in lacking:
-            model, name = source.model, task.input_names[source]
+            model, name = source.model, job.input_names[source]
             place, role = in_layer(name), role_of(name, self._recipe.roles)
             if of_task := role is Role.HEAD or "pooler." in name:
                 needed = is_token_head(name) and model.setting("tie_word_embeddings") is False
@@ -235,27 +233,27 @@ class TensorMaker:
                     name,
                 )
             elif of_task and model not in self._cast.headed:
-                self._findings.note(f"The head is {action}.", task.name)
+                self._findings.note(f"The head is {action}.", job.name)
             else:
                 self._findings.doubt(
                     f"{model.name} lacks some tensors, so they are {action}.", name
                 )
 
-    def _copy(self, task: Task, model: Model, name: str, reason: str) -> Outcome:
+    def _copy(self, job: Job, model: Model, name: str, reason: str) -> Outcome:
         x = model.tensors[name]
 
         def convert() -> LazyTensor:
             result = rounded(x, self._result_type([x])) if x.dtype.is_float else x
             return View(x, x.shape) if result is x else result
 
-        tensor = self._once(task, [x], convert)
-        return Outcome(task.name, tensor, f"copied from {model.name}: {reason}")
+        tensor = self._once(job, [x], convert)
+        return Outcome(job.name, tensor, f"copied from {model.name}: {reason}")
 
     def _once(
-        self, task: Task, key: Sequence[Hashable], make: Callable[[], LazyTensor]
+        self, job: Job, key: Sequence[Hashable], make: Callable[[], LazyTensor]
     ) -> LazyTensor:
         """What is tied in every input stays tied. A repeated layer is a layer of its own."""
-        if any(name != task.name for name in task.input_names.values()):
+        if any(name != job.name for name in job.input_names.values()):
             return make()
         if tuple(key) not in self._made:
             self._made[tuple(key)] = make()

@@ -15,6 +15,7 @@ from weightsmith.merging.findings import Findings
 from weightsmith.merging.methods import METHODS
 from weightsmith.merging.recipe.schema import ModelEntry, Part, Recipe
 
+_OTHER_FILES = {"tasks": ("an experiment", "run"), "task": ("a training config", "train")}
 _OTHER_PROGRAMS = {
     "mergekit-moe": ("experts", "gate_mode"),
     "mergekit-evolve": ("genome",),
@@ -64,6 +65,9 @@ def _recipe(document: Document, findings: Findings) -> Recipe:
                     f"{document.where(key)}: `{key}` shows that this is a {program} file. "
                     f"weightsmith runs only mergekit-yaml recipes; run this one with {program}."
                 )
+    for key, (kind, command) in _OTHER_FILES.items():
+        if key in data and "merge_method" not in data:
+            raise InputError(f"{document.label} is {kind}. Run it with `weightsmith {command}`.")
     try:
         return validate(Recipe, document)
     except InputError as error:
