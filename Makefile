@@ -2,13 +2,17 @@ PYTHON ?= python3
 BIN := .venv/bin
 KERNELS := $(wildcard src/weightsmith/weights/kernels/c/*)
 
-.PHONY: test test-slow test-extras test-sanitizers demo docs format constraints
+.PHONY: test lint pytest test-slow test-extras test-sanitizers demo docs format constraints
 
-test: .venv/installed
+test: lint pytest
+
+lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+pytest: .venv/installed
 	@# Many tests start a process, and each would compile the source where bytecode is not written.
 	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal -q -m "not slow"
