@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 KERNELS := $(wildcard src/weightsmith/weights/kernels/c/*)
 
-.PHONY: test lint pytest test-slow test-extras test-sanitizers demo docs format constraints
+.PHONY: test lint pytest test-extras test-sanitizers demo docs format constraints
 
 test: lint pytest
 
@@ -15,10 +15,7 @@ lint: .venv/installed
 pytest: .venv/installed
 	@# Many tests start a process, and each would compile the source where bytecode is not written.
 	$(BIN)/python -m compileall -q src
-	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal -q -m "not slow"
-
-test-slow: .venv/installed
-	$(BIN)/pytest -q -m slow
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal -q
 
 # timm and OpenCLIP need torchvision, and that needs a torch of its own: about 6 GB.
 test-extras:

@@ -57,7 +57,6 @@ def test_models_that_share_only_a_name_are_refused():
         ws.merge("linear", ["google/flan-t5-small", "google-t5/t5-small"])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "score", "gain"),
     [("text", "accuracy", 0.3), ("images", "accuracy", 0.3), ("lora", "loss", -0.3)],

@@ -55,7 +55,6 @@ def test_a_published_classifier_as_the_expert(tmp_path):
     assert model.predict("mood", [*REVIEWS]) == [*REVIEWS.values()]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("base", "kind", "pair"),
     [
@@ -97,7 +96,6 @@ def test_language_models_with_adapters(base, kind, pair, tmp_path):
     assert model.predict("a", pair[:1]) == [pair[1].strip()]
 
 
-@pytest.mark.slow
 def test_image_models(tmp_path):
     small = {"processor": {"size": {"shortest_edge": 32}}}
     train = {"head": "frozen_probe", "optimizer": {"lr": 1e-6}, "stop": {"max_steps": 1}}
