@@ -111,6 +111,7 @@ def merging(work):
     core_seconds = {}
     for method in "task_arithmetic", "ties", "della":
         merge.write_recipe(recipe, method, models)
+        merge.best([*command, "--no-fsync"], out, 1)  # to fill the cache
         times = [merge.best([*command, "--no-fsync", *way], out, 2).seconds for way in ways]
         core_seconds[method] = times[0] / sum(x.stat().st_size for x in out.iterdir()) * 1e9
         print(f"| {method} | {' | '.join(f'{x:.1f} s' for x in times)} |", flush=True)
