@@ -48,7 +48,7 @@ _LAZY = {
     "Regression": "tasks.supervised",
     "CausalLanguageModelling": "tasks.causal",
     "Preference": "tasks.preference",
-    "SequenceToSequence": "tasks.language",
+    "SequenceToSequence": "tasks.seq2seq",
     "Reinforcement": "tasks.reinforcement.task",
     "Ensemble": "models.ensemble",
     "ModelPool": "models.pool",
@@ -141,9 +141,9 @@ if _TYPE_CHECKING:
     from weightsmith.runtime.spans.span import span
     from weightsmith.tasks.causal import CausalLanguageModelling
     from weightsmith.tasks.hook import Hook
-    from weightsmith.tasks.language import SequenceToSequence
     from weightsmith.tasks.preference import Preference
     from weightsmith.tasks.reinforcement.task import Reinforcement
+    from weightsmith.tasks.seq2seq import SequenceToSequence
     from weightsmith.tasks.supervised import Classification, Regression
     from weightsmith.tasks.task import Task
     from weightsmith.training.api import train

@@ -14,7 +14,7 @@ TASKS = Registry[Any](
         "causal_lm": "causal:CausalLanguageModelling",
         "agreement": "agreement:AgreementWithExpert",
         "preference": "preference:Preference",
-        "seq2seq": "language:SequenceToSequence",
+        "seq2seq": "seq2seq:SequenceToSequence",
         "segmentation": "dense:Segmentation",
         "depth": "dense:Depth",
         "surface_normals": "dense:SurfaceNormals",
