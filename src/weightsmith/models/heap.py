@@ -1,4 +1,4 @@
-"""Keeping the process near the size of its tensors while a forward pass piles up activations.
+"""Keeping the process near the size of its tensors while a training pass piles up activations.
 
 On a CPU, each layer frees temporary tensors between those that it keeps for the backward pass.
 glibc cannot fit the next layer's tensors into most of those holes, which so double the memory.
@@ -27,6 +27,11 @@ if sys.platform == "linux":
     _TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None)  # musl has none
 
 
+def _trim(*_: Any) -> None:
+    if _TRIM:
+        _TRIM(0)
+
+
 @contextmanager
 def trimming_heap(model: nn.Module) -> Iterator[None]:
     """Within the block, the holes go back to the system after every few layers."""
@@ -35,9 +40,11 @@ def trimming_heap(model: nn.Module) -> Iterator[None]:
     def count(_block: nn.Module, _arguments: Any, output: Any) -> None:
         nonlocal untrimmed
         untrimmed += bytes_in(output)
-        if _TRIM and untrimmed > _OUTPUT_BYTES:
-            _TRIM(0)
+        if untrimmed > _OUTPUT_BYTES:
+            _trim()
             untrimmed = 0
+            if isinstance(output, torch.Tensor) and output.requires_grad:
+                output.register_hook(_trim)  # The backward pass leaves holes too.
 
     with ExitStack() as hooks:
         if torch.is_grad_enabled() and device_of(model).type == "cpu":
