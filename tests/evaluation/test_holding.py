@@ -198,6 +198,20 @@ def test_changing_adapters_writes_no_weight_and_rounds_nothing(base, tmp_path, m
         torch.testing.assert_close(logits(model), expected, atol=2e-7, rtol=0)
 
 
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_an_adapter_in_float32_weights_leaves_nothing_for_the_next(base, tmp_path, machine, kind):
+    machine(small=10**9)
+    if kind == "gpt2":
+        base = stored(tiny.build("GPT2LMHeadModel", **GPT2), tmp_path / "base")
+    first = adapter(base, tmp_path / "a", 1, fan_in_fan_out=kind == "gpt2")
+    second = adapter(base, tmp_path / "b", 2, size=1e-4, fan_in_fan_out=kind == "gpt2")
+    plain = ws.load(base), in_float32(base)(IDS).logits
+    model = live(base)
+    for checkpoint, expected in first, first, second, plain, first:
+        model.use(checkpoint)
+        torch.testing.assert_close(logits(model), expected, atol=2e-7, rtol=0)
+
+
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize(
     "settings",

@@ -72,7 +72,7 @@ class LiveModel:
         return scoring_of(task).head(is_needed=self.family.has_heads)
 
     def use(self, checkpoint: Checkpoint) -> None:
-        """To run it. Under a LoRA adapter, the model's parameters stay those of the base."""
+        """To run it. Under a LoRA adapter, the model's parameters may be those of the base."""
         with span("loading"):
             self.current = self._switcher.use(checkpoint)
         self._note_in_use(checkpoint)

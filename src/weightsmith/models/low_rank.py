@@ -1,4 +1,4 @@
-"""Running a live model with low-rank changes beside its weights, which stay as they are."""
+"""Running a live model with low-rank changes, beside its weights or added to them."""
 
 from __future__ import annotations
 
@@ -33,6 +33,15 @@ def with_low_rank(changes: Mapping[nn.Module, LowRank]) -> Iterator[None]:
         for layer, change in changes.items():
             stack.enter_context(layer.register_forward_hook(partial(_changed, change)))
         yield
+
+
+def add_low_rank(changes: Mapping[nn.Module, LowRank]) -> None:
+    """To the layers' own weights."""
+    for layer, change in changes.items():
+        weight = layer.weight.data
+        if is_transposed(layer):
+            weight = weight.T
+        weight.addmm_(change.up.to(weight.dtype), change.down.to(weight.dtype))
 
 
 def _changed(change: LowRank, _layer: nn.Module, arguments: Any, output: torch.Tensor) -> Any:
