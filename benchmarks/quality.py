@@ -44,13 +44,11 @@ WITH_DATA = "fisher", "regmean", "regmean_plusplus", "adamerging"
 TEXT8 = {"task_arithmetic": {"weight": 0.15}, "magmax": {"lambda": 0.5}, "expo": {"alpha": 0.3}}
 TEXT8 |= {"iso_c": {"lambda": 1.0}, "iso_cts": {"lambda": 1.0}, "tsv": {}, "wudi": {"steps": 30}}
 TEXT8 |= {"regmean": {"alpha": 0.9}}
-TEXT8_AUTO = {"tuning": {"seconds": 840}}
 SCALES = {"low": 0.1, "high": 3.2, "log": True, "steps": 11}
 SEARCHES = {name: {"lambda": SCALES} for name in ("magmax", "tsv", "iso_c", "iso_cts")}
 SEARCHES |= {"ties": {"lambda": SCALES | {"low": 0.025, "high": 0.8}}}
 SEARCHES |= {name: {"alpha": [0.1, 0.5, 0.9]} for name in ("regmean", "regmean_plusplus")}
 SEARCHES |= {"task_arithmetic": {"weight": {"low": 0.025, "high": 0.3, "steps": 12}}}
-IMAGES_AUTO = {"merge_method": "auto", "tuning": {"seconds": 180}}
 
 
 def entries(settings):
@@ -115,13 +113,12 @@ def figures_of(results):
 
 
 def measure_auto(seed, out, options):
+    auto = {"auto": {"merge_method": "auto"}}
     if not options.text8:
-        return figures_of(
-            ws.run(image_suite.experiment(seed), out=out, merges={"auto": IMAGES_AUTO})
-        )
+        return figures_of(ws.run(image_suite.experiment(seed), out=out, merges=auto))
     others = dict.fromkeys(compose(options.text8).data["merges"])
     keys = text_keys(seed, options.text8)
-    return figures_of(ws.run(keys, out=out, merges=others | {"auto": TEXT8_AUTO}))
+    return figures_of(ws.run(keys, out=out, merges=others | auto))
 
 
 def measure_methods(seed, out, options):

@@ -14,7 +14,6 @@ if TYPE_CHECKING:
     from weightsmith.merging.planning.plan import Plan
 
 BACKWARD, WRITING, _BATCHNORM = 3.5, 2, 4  # in forward passes over the same samples
-DISTILLING_COPIES = 4  # of the model, in float32
 _SECONDS_A_WEIGHT = 3e-9  # to go through a model's worth of gradients, or of Adam's state
 
 
@@ -53,9 +52,16 @@ def costs_of(plan: Plan, context: FitContext, fit: FitCost, pace: float) -> Merg
         teaching = input_count(context, distill.samples) * pace
         step = distill.batch_size * BACKWARD * pace + 2 * sweep_seconds(context)
         once += min(teaching + (distill.most_steps or math.inf) * step, distill.seconds or math.inf)
-        copies = max(copies, DISTILLING_COPIES)
+        copies = max(copies, distilling_copies(context))
     memory = memory_with(context, copies) + merge.most_memory + others
     return MergeCosts(once, each, merge.algebra_seconds + fit.seconds, memory)
+
+
+def distilling_copies(context: FitContext) -> float:
+    """In float32: a step's gradients, their sum, two moments, the weights' mean, and the axes."""
+    from weightsmith.fusion.live.soap import axes_size
+
+    return 5 + sum(map(axes_size, context.module.parameters())) / parameter_count(context)
 
 
 def least_squares_bytes(context: FitContext) -> int:

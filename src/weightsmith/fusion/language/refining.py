@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 FITTED_TOKENS = 20_000  # Least squares has one layer's activations of them all in memory.
 FITTED_POSITIONS = 3 * FITTED_TOKENS // 2  # with any padding
-_RATE = 3.0  # of a LoRA's factors, over the rate for the weights themselves
+_RATE = 0.15  # of a LoRA's factors, over the typical change that fine-tuning made to a weight
 _MEASURED_LAYERS = 32  # that the learning rate is taken from
 _SAVE_SECONDS = 30
 
@@ -145,8 +145,7 @@ def _usual_rate(session: FitSession, merged: Checkpoint, names: list[str]) -> fl
     base, *experts = (_named_like(models[x], merged) for x in (BASE, *session.experts))
     # Neighbours in the list are of different kinds, and an adapter may change only some kinds.
     middle = max(0, (len(names) - _MEASURED_LAYERS) // 2)
-    rate = usual_rate(base, experts, names[middle : middle + _MEASURED_LAYERS])
-    return float(f"{_RATE * rate:.2g}")
+    return usual_rate(base, experts, names[middle : middle + _MEASURED_LAYERS], _RATE)
 
 
 def _named_like(model: Checkpoint, merged: Checkpoint) -> Checkpoint:

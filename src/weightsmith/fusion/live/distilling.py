@@ -15,6 +15,7 @@ from torch.nn import functional
 from weightsmith.fusion.live.batches import InputBatches, TensorList, shuffled
 from weightsmith.fusion.live.outputs import Outputs
 from weightsmith.fusion.live.runner import ModelRunner, gradients
+from weightsmith.fusion.live.soap import Soap
 from weightsmith.fusion.settings import Distillation
 from weightsmith.weights.checkpoint import Checkpoint
 from weightsmith.weights.engine.engine import running
@@ -22,9 +23,10 @@ from weightsmith.weights.engine.statistics import count_nonzero, dots
 
 _ROOM = 500_000_000  # for all the experts' outputs; more go to a temporary file
 _CLASSES = 128  # of more than that, the likeliest are kept, and the rest count as one
-_RATE = 0.05  # of the typical change that fine-tuning made to a weight
-_WARM_UP = 20  # steps
-_RECENCY = 4  # the result is a mean of the weights, in which step t counts as t to this power
+_RATE = 0.2  # of the typical change that fine-tuning made to a weight
+_STEPS_AN_UPDATE = 4  # An update takes about as long as a step, and is steadier from several.
+_WARM_UP = 8  # updates
+_RECENCY = 4  # the result is a mean of the weights, in which update t counts as t to this power
 
 
 class Target(NamedTuple):
@@ -82,8 +84,10 @@ def teacher_outputs(
     return found
 
 
-def usual_rate(base: Checkpoint, experts: Sequence[Checkpoint], names: Sequence[str]) -> float:
-    """From the root mean square of the changes, among the weights that were changed at all."""
+def usual_rate(
+    base: Checkpoint, experts: Sequence[Checkpoint], names: Sequence[str], share: float = _RATE
+) -> float:
+    """A share of the root mean square of the changes, among the weights that changed at all."""
     squares = count = 0.0
     with running():
         for expert, name in itertools.product(experts, names):
@@ -92,7 +96,7 @@ def usual_rate(base: Checkpoint, experts: Sequence[Checkpoint], names: Sequence[
                 squares, count = squares + dots([(delta, delta)])[0], count + count_nonzero(delta)
     if not count:
         return 1e-5
-    return float(f"{_RATE * math.sqrt(squares / count):.2g}")
+    return float(f"{share * math.sqrt(squares / count):.2g}")
 
 
 def distil(
@@ -107,26 +111,49 @@ def distil(
 
     No step depends on how many will follow, so a run that ended by time can be repeated by steps.
     """
-    parameters = list(names)
-    exact = [x.detach().float() for x in parameters]  # the same memory, if they are float32
-    means = [x.clone() for x in exact]
-    optimizer, step = torch.optim.Adam(exact, rate, betas=(0.9, 0.99), fused=True), 0
+    student, step = _Student(list(names), rate), 0
     while step != steps and time.perf_counter() < deadline:
         teacher, step = teachers[step % len(teachers)], step + 1
         with runner.running(teacher.batches, may_round=True) as run:
-            found = gradients(partial(teacher.next_loss, run), parameters)
-        for x, gradient in zip(exact, found, strict=True):
-            x.grad = gradient if gradient is None else gradient.contiguous()
-        optimizer.param_groups[0]["lr"] = rate * min(step / _WARM_UP, 1)
-        optimizer.step()
-        share = (_RECENCY + 1) / (_RECENCY + step)
-        torch._foreach_lerp_(means, exact, share)
-        for parameter, x in zip(parameters, exact, strict=True):
-            if parameter.dtype is not x.dtype:
-                parameter.data.copy_(x)
-    for parameter, mean in zip(parameters, means, strict=True):
-        parameter.data.copy_(mean)
+            student.add(gradients(partial(teacher.next_loss, run), names))
+        if step % _STEPS_AN_UPDATE == 0:
+            student.update()
+    if step % _STEPS_AN_UPDATE:
+        student.update()
+    student.finish()
     return step
+
+
+class _Student:
+    """Live parameters, which are trained in float32 whatever their type."""
+
+    def __init__(self, parameters: list[torch.Tensor], rate: float) -> None:
+        self._parameters, self._rate, self._updates = parameters, rate, 0
+        self._exact = [x.detach().float() for x in parameters]  # the same memory, if float32
+        self._means = [x.clone() for x in self._exact]
+        self._optimizer = Soap(self._exact)
+
+    def add(self, found: Sequence[torch.Tensor | None]) -> None:
+        for exact, gradient in zip(self._exact, found, strict=True):
+            if gradient is None:
+                continue
+            if exact.grad is None:
+                # autograd may give one tensor for two parameters, so it is never added to.
+                exact.grad = torch.zeros_like(exact)
+            exact.grad += gradient
+
+    def update(self) -> None:
+        self._updates += 1
+        self._optimizer.update(self._rate * min(self._updates / _WARM_UP, 1))
+        torch._foreach_lerp_(self._means, self._exact, (_RECENCY + 1) / (_RECENCY + self._updates))
+        for parameter, exact in zip(self._parameters, self._exact, strict=True):
+            exact.grad = None
+            if parameter.dtype is not exact.dtype:
+                parameter.data.copy_(exact)
+
+    def finish(self) -> None:
+        for parameter, mean in zip(self._parameters, self._means, strict=True):
+            parameter.data.copy_(mean)
 
 
 def _log_chances(logits: torch.Tensor, classes: torch.Tensor | None) -> torch.Tensor:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from weightsmith.diagnostics.errors import WeightsmithError
 from weightsmith.fusion.entries import MergeEntry
 from weightsmith.fusion.estimates import (
-    DISTILLING_COPIES,
+    distilling_copies,
     input_count,
     least_squares_bytes,
     lora_distilling_bytes,
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from weightsmith.fusion.search.trials import Candidate
 
 _USUAL_SECONDS = 600
-_TRYING, _TUNING, _SCORING = 0.2, 0.3, 0.38  # the share of the time by which each has ended
+_TRYING, _TUNING, _SCORING = 0.15, 0.22, 0.28  # the share of the time by which each has ended
 _TUNED, _STRIDE, _MOST_STRIDES = 3, 1.25, 6
 _PASSES, _MOST_PASSES = 2, 40  # of distillation over its inputs
 _FEWEST_SAMPLES, _MOST_SAMPLES, _LEAST_STEPS = 64, 8192, 1000
@@ -61,10 +61,8 @@ class Auto(DataMethod):
         if _goes_by_agreement(context):
             memory = max(least_squares_bytes(context), lora_distilling_bytes(context))
             return FitCost(seconds=_budget(context), is_limit=True, memory=memory)
-        memory = gram_cost(context, pace).memory
-        return FitCost(
-            seconds=_budget(context), is_limit=True, model_copies=DISTILLING_COPIES, memory=memory
-        )
+        copies, memory = distilling_copies(context), gram_cost(context, pace).memory
+        return FitCost(seconds=_budget(context), is_limit=True, model_copies=copies, memory=memory)
 
     def fit(self, entry: MergeEntry, context: FitContext) -> MergeEntry | Fitted:
         seconds = _budget(context)
