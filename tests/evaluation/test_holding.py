@@ -69,9 +69,9 @@ def adapter(base, folder, seed=0, size=0.02, **settings):
     return ws.load(tiny.saved(model, folder)), model(IDS).logits
 
 
-def live(base, **block):
-    models = ModelSet(base, block)
-    return LiveModel(models.family(None, placement=CPU), models.base, {}, Scoring(device="cpu"), 0)
+def live(base, precision="fp32", **block):
+    models, scoring = ModelSet(base, block), Scoring(device="cpu", precision=precision)
+    return LiveModel(models.family(None, placement=CPU), models.base, {}, scoring, 0)
 
 
 @torch.no_grad()
@@ -196,6 +196,14 @@ def test_changing_adapters_writes_no_weight_and_rounds_nothing(base, tmp_path, m
     for checkpoint, expected in adapters * 2:
         model.use(checkpoint)
         torch.testing.assert_close(logits(model), expected, atol=2e-7, rtol=0)
+
+
+def test_an_adapter_stays_beside_weights_that_autocast_will_round(base, tmp_path, machine):
+    machine(small=10**9)
+    model = live(base, precision="bf16")
+    model.use(adapter(base, tmp_path / "a", size=1e-4)[0])
+    held = model.current.module.state_dict()[QUERY]
+    assert torch.equal(held, in_float32(base).state_dict()[QUERY])
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])

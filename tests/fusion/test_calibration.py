@@ -227,6 +227,22 @@ def test_distilling_nears_each_expert_without_labels(classes, tmp_path, monkeypa
     assert run(keys, tmp_path / "other", m=entry)["m"].hash == results["m"].hash
 
 
+def test_the_usual_rate_is_found_under_a_prefix_that_the_merge_lacks():
+    base = ws.load({"bert.dense.weight": torch.zeros(2, 2)})
+    expert = ws.load({"dense.weight": torch.tensor([[0.5, 0], [0, -0.5]])})
+    assert distilling.usual_rate(expert, base, [expert], ["dense.weight"]) == 0.5 / 5
+
+
+def test_auto_keeps_its_merge_if_a_gradient_is_not_finite(tmp_path, monkeypatch):
+    def overflowing(loss, parameters):
+        return [torch.full_like(x, torch.nan) for x in parameters]
+
+    monkeypatch.setattr(distilling, "gradients", overflowing)
+    with pytest.warns(ws.WeightsmithWarning, match="not distilled.*not finite"):
+        row = run(fusions.experiment(), tmp_path, m={"merge_method": "auto"})["m"]
+    assert "distill" not in row.entry
+
+
 def test_distilling_by_the_clock_can_be_repeated_by_its_steps(tmp_path):
     keys = fusions.experiment()
     first = run(keys, tmp_path / "a", m={"merge_method": "linear", "distill": {"seconds": 2}})["m"]

@@ -10,22 +10,34 @@ def orthogonal(size):
     return torch.linalg.qr(torch.randn(size, size)).Q
 
 
-@pytest.mark.parametrize("shape", [(4, 4), (4, 20), (20, 4)])
+@pytest.mark.parametrize("shape", [(4, 4), (4, 20), (20, 4), (4, 5, 2, 2)])
 def test_it_is_adam_along_the_gradients_axes(shape):
     """These gradients have fixed singular vectors, so only their singular values need Adam."""
     torch.manual_seed(0)
-    left, right = (orthogonal(size) for size in shape)
-    weight, turned = torch.zeros(shape), torch.zeros(shape)
+    weight, turned = torch.zeros(shape), torch.zeros(shape).flatten(1)
+    left, right = (orthogonal(size) for size in turned.shape)
     # Of an oblong matrix, only the short side is turned.
     to_left, to_right = (x if len(x) == 4 else torch.eye(20) for x in (left, right))
     soap, adam = Soap([weight]), torch.optim.Adam([turned], 0.01, (0.9, 0.99))
-    for _ in range(45):
+    for step in range(45):
         values = torch.tensor([8.0, 4, 2, 1]) * (1 + 0.2 * torch.rand(4)) * 1e-5
-        weight.grad = left[:, :4] * values @ right[:, :4].T
-        turned.grad = to_left.T @ weight.grad @ to_right
+        gradient = left[:, :4] * values @ right[:, :4].T
+        weight.grad, turned.grad = gradient.view(shape), to_left.T @ gradient @ to_right
         soap.update(0.01)
-        adam.step()
-    torch.testing.assert_close(weight, to_left @ turned @ to_right.T, atol=5e-3, rtol=0)
+        if step:  # the first gradient only shows the axes
+            adam.step()
+    expected = to_left @ turned @ to_right.T
+    torch.testing.assert_close(weight.flatten(1), expected, atol=5e-3, rtol=0)
+
+
+def test_rounding_errors_do_not_steer_it():
+    torch.manual_seed(0)
+    gradients, weights = torch.randn(3, 64, 64), [torch.zeros(64, 64), torch.zeros(64, 64)]
+    soap = Soap(weights)
+    for gradient in gradients:
+        weights[0].grad, weights[1].grad = gradient, gradient * (1 + 1e-7 * torch.randn(64, 64))
+        soap.update(1)
+    assert (weights[0] - weights[1]).norm() < 0.02 * weights[0].norm()
 
 
 def test_it_fits_correlated_inputs_far_sooner_than_adam():
@@ -44,7 +56,7 @@ def test_it_fits_correlated_inputs_far_sooner_than_adam():
 
 def test_other_tensors_get_plain_adam_and_those_without_a_gradient_stay():
     torch.manual_seed(0)
-    ours = [torch.zeros(shape) for shape in ((5,), (2, 3, 2, 2), (1, 7))]
+    ours = [torch.zeros(shape) for shape in ((5,), (), (1, 7))]
     theirs, unused = [x.clone() for x in ours], torch.ones(3, 3)
     soap, adam = Soap([*ours, unused]), torch.optim.Adam(theirs, 0.1, (0.9, 0.99))
     for _ in range(3):

@@ -22,7 +22,7 @@ from weightsmith.evaluation.observing import Observer, Scorecard, observations_o
 from weightsmith.evaluation.peaks import largest, scoring_bytes
 from weightsmith.evaluation.settings import Scoring
 from weightsmith.evaluation.task_setups import TaskSetup
-from weightsmith.models.devices import autocaster, seeder
+from weightsmith.models.devices import Precision, autocaster, seeder
 from weightsmith.models.family import Family
 from weightsmith.models.heads import FittedHead, Head, Headed, HeadMode
 from weightsmith.models.hollow import Tracer
@@ -65,7 +65,8 @@ class LiveModel:
         self._ensemble: Callable[[list[Any]], torch.nn.Module] = torch.nn.ModuleList
         # A user's task may read the model's weights, which must then be the expert's own.
         has_own_task = not all(is_built_in(type(setup.task)) for setup in tasks.values())
-        self._switcher = Switcher(family, base, bakes_adapters=has_own_task)
+        rounds = settings.precision is not Precision.FP32
+        self._switcher = Switcher(family, base, bakes_adapters=has_own_task, rounds=rounds)
 
     def wanted(self, name: str) -> Head | None:
         task: Task = self.tasks[name].task

@@ -299,7 +299,7 @@ class FitSession:
             return overlaid(merged, weights), None
         names, experts = parameters_among(weights), [runner.models[x] for x in self.experts]
         stored = [own[0] for own in names.values()]
-        rate = settings.lr or distilling.usual_rate(runner.models[BASE], experts, stored)
+        rate = settings.lr or distilling.usual_rate(merged, runner.models[BASE], experts, stored)
         steps = distilling.distil(runner, teachers, names, rate, settings.most_steps, deadline)
         if not steps:
             raise InputError(

@@ -43,6 +43,8 @@ def trimming_heap(model: nn.Module) -> Iterator[None]:
         if untrimmed > _OUTPUT_BYTES:
             _trim()
             untrimmed = 0
+            if isinstance(output, tuple):
+                output = output[0]
             if isinstance(output, torch.Tensor) and output.requires_grad:
                 output.register_hook(_trim)  # The backward pass leaves holes too.
 

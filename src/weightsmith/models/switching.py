@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from contextlib import ExitStack
+from typing import cast
 
 import torch
 
@@ -15,11 +16,13 @@ from weightsmith.weights.checkpoint import Checkpoint
 
 class Switcher:
     """A plain LoRA adapter is never rounded to 16 bits. It runs beside weights of that type, and
-    is added to float32 ones, which saves a tenth of each pass."""
+    is added to those that are used in float32, which saves a tenth of each pass."""
 
-    def __init__(self, family: Family, base: Checkpoint, bakes_adapters: bool = False) -> None:
-        """The family has been built with the base's weights."""
-        self._family, self._base = family, base
+    def __init__(
+        self, family: Family, base: Checkpoint, bakes_adapters: bool = False, rounds: bool = False
+    ) -> None:
+        """The family has been built with the base's weights. It `rounds` them under autocast."""
+        self._family, self._base, self._rounds = family, base, rounds
         self._bakes_adapters, self._adapter = bakes_adapters, ExitStack()
         self._held: Checkpoint | None = base
         self._versions = self._current_versions()
@@ -32,14 +35,15 @@ class Switcher:
             changes = low_rank_changes(family, checkpoint)
         if changes is None:
             self._hold(family, checkpoint)
-        else:
-            assert checkpoint.under is not None
-            self._hold(family, checkpoint.under)
-            if all(layer.weight.dtype is torch.float32 for layer in changes):
-                self._held = None
-                add_low_rank(changes)
-            else:
-                self._adapter.enter_context(with_low_rank(changes))
+        elif self._rounds or any(layer.weight.dtype is not torch.float32 for layer in changes):
+            self._hold(family, cast(Checkpoint, checkpoint.under))
+            self._adapter.enter_context(with_low_rank(changes))
+        elif not self._holds(family, checkpoint):
+            self._hold(family, cast(Checkpoint, checkpoint.under))
+            self._held = None  # in case it fails halfway
+            add_low_rank(changes)
+            if family.module is self._family.module:
+                self._held, self._versions = checkpoint, self._current_versions()
         family.take_settings(checkpoint)
         return family
 
@@ -62,14 +66,19 @@ class Switcher:
         if family.module is not self._family.module:  # it has been built for this one alone
             family.fill(checkpoint)
             return
-        # Each adapter has opened its base by itself. Weights with no location are live, and change.
+        # Each adapter has opened its base by itself.
         if checkpoint.locations and checkpoint.locations == self._base.locations:
             checkpoint = self._base
-        is_there = checkpoint is self._held and self._versions == self._current_versions()
-        if not is_there or not checkpoint.locations:
+        if not self._holds(family, checkpoint):
             self._held = None  # in case it fails halfway
             family.fill(checkpoint)
             self._held, self._versions = checkpoint, self._current_versions()
+
+    def _holds(self, family: Family, checkpoint: Checkpoint) -> bool:
+        # Weights with no location are live, and change.
+        if family.module is not self._family.module or not checkpoint.locations:
+            return False
+        return checkpoint is self._held and self._versions == self._current_versions()
 
     def _current_versions(self) -> list[object]:
         """torch counts changes in place, such as a task's own `evaluate` may make.

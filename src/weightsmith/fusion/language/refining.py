@@ -15,12 +15,11 @@ from weightsmith.fusion.language.answers import TeacherAnswer
 from weightsmith.fusion.language.least_squares import TeacherWeights, fit_layers, within_positions
 from weightsmith.fusion.language.lora_distilling import LoraStudent, frozen
 from weightsmith.fusion.language.teachers import GENERAL, Answers
-from weightsmith.fusion.live.distilling import usual_rate
+from weightsmith.fusion.live.distilling import named_like, usual_rate
 from weightsmith.fusion.live.grams import Layer, linear_layers
 from weightsmith.fusion.settings import Distillation
 from weightsmith.models.narrow import is_plain_linear
 from weightsmith.weights.checkpoint import Checkpoint
-from weightsmith.weights.naming import match_names
 
 if TYPE_CHECKING:
     from weightsmith.fusion.session import FitSession
@@ -40,8 +39,8 @@ def fitted_by_least_squares(
     """Put the merge into the live model, and fit the linear layers that have those names."""
     teachers = session.language_teachers
     answers = teachers.training(samples)
-    models = {x.model: _named_like(session.runner.models[x.model], merged) for x in answers}
-    base = models.setdefault(BASE, _named_like(session.runner.models[BASE], merged))
+    models = {x.model: named_like(session.runner.models[x.model], merged) for x in answers}
+    base = models.setdefault(BASE, named_like(session.runner.models[BASE], merged))
     weights, layers = _student(session, merged)
     sources = []
     for teacher, own in answers.items():
@@ -142,15 +141,8 @@ def _first_tokens(answers: Answers, most: int) -> list[TeacherAnswer]:
 
 def _usual_rate(session: FitSession, merged: Checkpoint, names: list[str]) -> float:
     models: Mapping[str, Checkpoint] = session.runner.models
-    base, *experts = (_named_like(models[x], merged) for x in (BASE, *session.experts))
+    experts = [models[name] for name in session.experts]
     # Neighbours in the list are of different kinds, and an adapter may change only some kinds.
     middle = max(0, (len(names) - _MEASURED_LAYERS) // 2)
-    return usual_rate(base, experts, names[middle : middle + _MEASURED_LAYERS], _RATE)
-
-
-def _named_like(model: Checkpoint, merged: Checkpoint) -> Checkpoint:
-    """A model may be stored with a prefix, such as `transformer.`, that the merge has not."""
-    renamed = match_names(model, merged)
-    if not renamed:
-        return model
-    return model.with_tensors({renamed.get(name, name): x for name, x in model.items()})
+    measured = names[middle : middle + _MEASURED_LAYERS]
+    return usual_rate(merged, models[BASE], experts, measured, _RATE)

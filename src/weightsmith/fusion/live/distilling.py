@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import functional
 
+from weightsmith.diagnostics.errors import NonFiniteError
 from weightsmith.fusion.live.batches import InputBatches, TensorList, shuffled
 from weightsmith.fusion.live.outputs import Outputs
 from weightsmith.fusion.live.runner import ModelRunner, gradients
@@ -20,6 +21,7 @@ from weightsmith.fusion.settings import Distillation
 from weightsmith.weights.checkpoint import Checkpoint
 from weightsmith.weights.engine.engine import running
 from weightsmith.weights.engine.statistics import count_nonzero, dots
+from weightsmith.weights.naming import match_names
 
 _ROOM = 500_000_000  # for all the experts' outputs; more go to a temporary file
 _CLASSES = 128  # of more than that, the likeliest are kept, and the rest count as one
@@ -85,9 +87,14 @@ def teacher_outputs(
 
 
 def usual_rate(
-    base: Checkpoint, experts: Sequence[Checkpoint], names: Sequence[str], share: float = _RATE
+    merged: Checkpoint,
+    base: Checkpoint,
+    experts: Sequence[Checkpoint],
+    names: Sequence[str],
+    share: float = _RATE,
 ) -> float:
     """A share of the root mean square of the changes, among the weights that changed at all."""
+    base, *experts = (named_like(model, merged) for model in (base, *experts))
     squares = count = 0.0
     with running():
         for expert, name in itertools.product(experts, names):
@@ -95,8 +102,16 @@ def usual_rate(
                 delta = expert[name] - base[name]
                 squares, count = squares + dots([(delta, delta)])[0], count + count_nonzero(delta)
     if not count:
-        return 1e-5
+        return 1e-5  # The experts are the base, so there is nothing to learn.
     return float(f"{share * math.sqrt(squares / count):.2g}")
+
+
+def named_like(model: Checkpoint, merged: Checkpoint) -> Checkpoint:
+    """A model may be stored with a prefix, such as `transformer.`, that the merge has not."""
+    renamed = match_names(model, merged)
+    if not renamed:
+        return model
+    return model.with_tensors({renamed.get(name, name): x for name, x in model.items()})
 
 
 def distil(
@@ -129,7 +144,8 @@ class _Student:
 
     def __init__(self, parameters: list[torch.Tensor], rate: float) -> None:
         self._parameters, self._rate, self._updates = parameters, rate, 0
-        self._exact = [x.detach().float() for x in parameters]  # the same memory, if float32
+        # These are the same memory, where a parameter is float32 and contiguous.
+        self._exact = [x.detach().float().contiguous() for x in parameters]
         self._means = [x.clone() for x in self._exact]
         self._optimizer = Soap(self._exact)
 
@@ -143,12 +159,15 @@ class _Student:
             exact.grad += gradient
 
     def update(self) -> None:
+        found = [x.grad for x in self._exact if x.grad is not None]
+        if not torch.nn.utils.get_total_norm(found).isfinite():
+            raise NonFiniteError("Distilling met gradients that are not finite. Lower its `lr`.")
         self._updates += 1
         self._optimizer.update(self._rate * min(self._updates / _WARM_UP, 1))
         torch._foreach_lerp_(self._means, self._exact, (_RECENCY + 1) / (_RECENCY + self._updates))
         for parameter, exact in zip(self._parameters, self._exact, strict=True):
             exact.grad = None
-            if parameter.dtype is not exact.dtype:
+            if parameter.data_ptr() != exact.data_ptr():
                 parameter.data.copy_(exact)
 
     def finish(self) -> None:

@@ -18,7 +18,8 @@ _LARGEST_MATRIX = 1 << 22  # elements. Larger ones are mostly embeddings, of whi
 
 
 class Soap:
-    """Vectors, convolutions and large matrices get plain Adam."""
+    """A convolution counts as a matrix with a row for each filter. Vectors and large matrices get
+    plain Adam. The tensors must be contiguous."""
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
         self._matrices = [_TurnedMatrix(x) for x in tensors if _turned_sides(x)]
@@ -36,15 +37,17 @@ class Soap:
 
 def axes_size(tensor: torch.Tensor) -> int:
     """The elements that are kept for it beside Adam's: each side's axes and Gram matrix."""
-    return sum(2 * tensor.shape[side] ** 2 for side in _turned_sides(tensor))
+    return sum(2 * length**2 for length in _turned_sides(tensor).values())
 
 
-def _turned_sides(tensor: torch.Tensor) -> list[int]:
-    if tensor.ndim != 2 or tensor.numel() > _LARGEST_MATRIX:
-        return []
+def _turned_sides(tensor: torch.Tensor) -> dict[int, int]:
+    """Their lengths, by side."""
+    if tensor.ndim < 2 or not 0 < tensor.numel() <= _LARGEST_MATRIX:
+        return {}
+    shape = len(tensor), tensor.numel() // len(tensor)
     # The axes of a side take its length squared, which is too much beside a thin matrix.
-    longest = min(_LONGEST_SIDE, 2 * min(tensor.shape))
-    return [side for side in (0, 1) if 1 < tensor.shape[side] <= longest]
+    longest = min(_LONGEST_SIDE, 2 * min(shape))
+    return {side: length for side, length in enumerate(shape) if 1 < length <= longest}
 
 
 def _turned(values: torch.Tensor, side: int, axes: torch.Tensor) -> torch.Tensor:
@@ -58,21 +61,26 @@ class _TurnedMatrix:
     """Adam's two moments are kept in the turned coordinates."""
 
     def __init__(self, weight: torch.Tensor) -> None:
-        self._weight, self._updates = weight, 0
-        self._mean, self._square = torch.zeros_like(weight), torch.zeros_like(weight)
-        lengths = {side: weight.shape[side] for side in _turned_sides(weight)}
-        self._axes = {side: torch.eye(n, device=weight.device) for side, n in lengths.items()}
+        self._weight, self._updates, self._has_axes = weight, 0, False
+        self._mean = torch.zeros_like(weight).flatten(1)
+        self._square = torch.zeros_like(self._mean)
+        self._axes = {side: torch.eye(n).to(weight) for side, n in _turned_sides(weight).items()}
         self._grams = {side: torch.zeros_like(axes) for side, axes in self._axes.items()}
 
     def update(self, rate: float) -> None:
-        gradient = self._weight.grad
-        if gradient is None:
+        if self._weight.grad is None:
             return
-        self._updates += 1
+        gradient = self._weight.grad.flatten(1)
         for side, gram in self._grams.items():
             rows = gradient.movedim(side, 0)
             gram.addmm_(rows, rows.T, beta=_AXES_DECAY)
-        if self._updates % _RENEWAL == 1:
+        if not self._has_axes:
+            # The first gradient only shows the axes. Along them it is diagonal, and Adam would
+            # blow up the rounding errors beside that diagonal.
+            self._renew_axes()
+            return
+        self._updates += 1
+        if self._updates % _RENEWAL == 0:
             self._renew_axes()
 
         for side, axes in self._axes.items():
@@ -83,7 +91,7 @@ class _TurnedMatrix:
         change = self._mean / spread
         for side, axes in self._axes.items():
             change = _turned(change, side, axes.T)
-        self._weight.sub_(change, alpha=rate / (1 - _FIRST_DECAY**self._updates))
+        self._weight.flatten(1).sub_(change, alpha=rate / (1 - _FIRST_DECAY**self._updates))
 
     def _renew_axes(self) -> None:
         for side, gram in self._grams.items():
@@ -93,3 +101,4 @@ class _TurnedMatrix:
             self._mean = _turned(self._mean, side, rotation)
             self._square = _turned(self._square, side, rotation.square())
             self._axes[side] = axes
+        self._has_axes = True
