@@ -15,7 +15,9 @@ from typing import NoReturn
 
 from weightsmith._version import VERSION
 from weightsmith.cli import (
+    average,
     chat,
+    convert,
     demo,
     evaluate,
     extract_lora,
@@ -23,6 +25,7 @@ from weightsmith.cli import (
     merge,
     profile,
     profiling,
+    push,
     report,
     run,
     train,
@@ -48,7 +51,10 @@ _COMMANDS = (
     profile,
     report,
     inspect,
+    convert,
     extract_lora,
+    average,
+    push,
     list_names,
 )
 

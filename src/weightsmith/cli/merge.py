@@ -7,23 +7,26 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from weightsmith.cli import mergekit_flags
+from weightsmith.cli import merge_adapter, mergekit_flags
 from weightsmith.cli import options as shared
 from weightsmith.cli.terminal import show
-from weightsmith.config.sizes import format_size, parse_size
-from weightsmith.diagnostics.errors import counted
+from weightsmith.cli.writing import written
 from weightsmith.runtime.progress import progress_display
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s RECIPE OUT [options]"
     parser.add_argument("recipe", metavar="RECIPE", help="a YAML file in mergekit's format")
-    parser.add_argument("out", metavar="OUT", type=Path, help="the folder to write the model to")
+    parser.add_argument(
+        "out", metavar="OUT", type=Path, help="a folder, or a .gguf or .safetensors file"
+    )
     parser.add_argument(
         "--dry-run", action="store_true", help="check and show the plan; write nothing"
     )
     parser.add_argument("--strict", action="store_true", help="treat warnings as errors")
     parser.add_argument("--seed", type=int, metavar="N", help="overrides the recipe's (default: 0)")
+    shared.add_gguf(parser)
+    merge_adapter.add_arguments(parser)
     shared.add_limits(parser)
     shared.add_device(parser)
     shared.add_ray(parser, "the weight files")
@@ -56,15 +59,17 @@ def _merge(options: argparse.Namespace) -> list[str]:
     mergekit_flags.apply(options)
     from weightsmith.merging.planning.plan import plan_merge
     from weightsmith.merging.recipe.reading import recipe_documents
-    from weightsmith.runtime.fs.destination import refuse_file_name
     from weightsmith.weights.io.formats.side_files import belongs_to_tokenizer
-    from weightsmith.weights.io.writer import check_output
+    from weightsmith.weights.io.writer import check_name, check_output, output_options
 
-    refuse_file_name(options.out)
+    options.out = options.out.expanduser()
+    check_name(options.out)
     keys = "seed", "allow_crimes", "unsafe_truncate_embeddings"
     overrides = {key: value for key in keys if (value := getattr(options, key)) is not None}
-    shard_size = parse_size(options.shard_size)
+    output = output_options(options.shard_size, options.quantize, options.imatrix)
     with shared.limits(options):
+        if options.adapter:
+            return merge_adapter.run(options, overrides)
         documents = recipe_documents(options.recipe)
         plan = plan_merge(
             documents, overrides=overrides, strict=options.strict, dry_run=options.dry_run
@@ -78,19 +83,19 @@ def _merge(options: argparse.Namespace) -> list[str]:
         if options.dry_run:
             from weightsmith.merging.preview import preview
 
-            show(preview(replace(plan, checkpoint=result), options.out, shard_size))
+            show(preview(replace(plan, checkpoint=result), options.out, output))
             check_output(result, options.out, options.overwrite)
             return []
         with progress_display("Merging", options.quiet) as progress:
             result.save(
                 options.out,
                 overwrite=options.overwrite,
-                shard_size=shard_size,
+                shard_size=output.shard_size,
+                quantize=output.quantize,
+                imatrix=output.imatrix,
                 fsync=not options.no_fsync,
                 allow_nonfinite=options.allow_nonfinite,
                 progress=progress,
                 ray=options.ray,
             )
-    stored = set(result.values())
-    what = f"{counted(len(stored), 'tensor')}, {format_size(sum(x.nbytes for x in stored))}"
-    return [f"Wrote {what}, to {options.out} in {time.monotonic() - started:.1f} s."]
+    return written(result, options.out, time.monotonic() - started)

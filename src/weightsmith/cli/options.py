@@ -71,6 +71,18 @@ def add_output(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--quiet", "-q", action="store_true", help="show no progress and no notes")
 
 
+def add_gguf(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--quantize",
+        metavar="TYPE",
+        help="for a .gguf file: Q4_K_M, Q5_K_M, Q6_K, Q8_0, Q4_0, BF16, F16 or F32 (default: the "
+        "model's own type)",
+    )
+    parser.add_argument(
+        "--imatrix", metavar="FILE", help="llama-imatrix's file, of which weights matter most"
+    )
+
+
 @contextmanager
 def importing_torch() -> Iterator[None]:
     with requiring():

@@ -18,21 +18,18 @@ from weightsmith.merging.planning.plan import Plan
 from weightsmith.merging.planning.stage import StagePlan
 from weightsmith.merging.planning.tensors import PlannedTensor
 from weightsmith.weights.engine.engine import running
-from weightsmith.weights.io.output.layout import folder_layout
-from weightsmith.weights.io.output.record import MODEL_CARD, RECIPE
+from weightsmith.weights.io.formats.format import OutputOptions
+from weightsmith.weights.io.registry import output_format
 from weightsmith.weights.naming import natural_order
 
 
-def preview(plan: Plan, out: Path, shard_size: int) -> list[str]:
+def preview(plan: Plan, out: Path, options: OutputOptions) -> list[str]:
     lines = []
     for stage in plan.stages:
         for section in _models, _coefficients, _exceptions, _configs:
             if found := list(section(stage)):
                 lines += [*found, ""]
-    layout = folder_layout(plan.checkpoint, shard_size)
-    files = [*layout.files, RECIPE]
-    if plan.record.card is not None:
-        files.append(MODEL_CARD)
+    layout = output_format(out).layout(plan.checkpoint, out, options)
     elements = sum(place.tensor.size for place in layout.places.values())
     guess = estimate(plan)
     with running() as engine:
@@ -44,7 +41,7 @@ def preview(plan: Plan, out: Path, shard_size: int) -> list[str]:
     rows = [
         ("Tensors", tensors),
         ("Size", format_size(layout.size)),
-        ("Files", listing(sorted(files), 12)),
+        ("Files", listing(sorted(layout.files), 12)),
         ("Memory", memory),
         ("Time", f"roughly {brief_seconds(guess.seconds)}, if the disk keeps up"),
     ]

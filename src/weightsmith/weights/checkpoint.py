@@ -100,18 +100,23 @@ class Checkpoint(Mapping[str, LazyTensor]):
         allow_nonfinite: bool = False,
         progress: Callable[[int, int], None] | None = None,
         ray: str | None = None,
+        quantize: str | None = None,
+        imatrix: str | os.PathLike[str] | None = None,
     ) -> Path:
-        """Write safetensors and the side files to a folder, which appears whole or not at all.
+        """Write the model, which appears whole or not at all.
 
+        A name that ends in `.gguf` or `.safetensors` gives one file, and any other a folder of
+        safetensors with the side files. Only GGUF takes `quantize`, as `Q4_K_M`, and `imatrix`.
         `progress` is called with the bytes written so far and in all, from any thread. `ray`
         spreads the weight files over a cluster: `HOST:PORT`, `auto` or `local`.
         """
         from weightsmith.weights.engine.engine import configured
-        from weightsmith.weights.io.writer import write_checkpoint
+        from weightsmith.weights.io.writer import output_options, write_checkpoint
 
         out = Path(folder).expanduser()
+        options = output_options(shard_size, quantize, imatrix)
         with configured(check_finite=not allow_nonfinite):
-            write_checkpoint(self, out, overwrite, shard_size, fsync, progress, ray)
+            write_checkpoint(self, out, overwrite, options, fsync, progress, ray)
         return out
 
     def load_into(

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import errno
 import os
 import re
-import zlib
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from weightsmith.config.sizes import format_size
-from weightsmith.diagnostics.errors import InputError, OutputError, listing, warn
+from weightsmith.diagnostics.errors import InputError, OutputError, listing
 from weightsmith.runtime.fs import publishing, system
-from weightsmith.runtime.fs.locks import FileLock
-from weightsmith.runtime.fs.publishing import INNER_WORK, LOCK, LOST_AND_FOUND, NEW
+from weightsmith.runtime.fs.publishing import INNER_WORK, LOST_AND_FOUND, NEW
+from weightsmith.runtime.fs.work_folder import WorkFolder, work_folder_beside
 from weightsmith.runtime.fs.writing import as_output_error
 
 ForeignEntries = Callable[[Path], list[str]]
@@ -28,11 +26,12 @@ _FILE_SUFFIX = re.compile(
 
 
 def refuse_file_name(out: Path) -> None:
-    """A folder named `model.gguf` would pass for a file of that format."""
+    """A folder named `model.onnx` would pass for a file of that format."""
     if _FILE_SUFFIX.fullmatch(out.suffix) and not out.is_dir():
         raise InputError(
-            f"A model is saved as a folder of safetensors, not a {out.suffix} file. Name a folder, "
-            f"such as {out.with_suffix('')}, and convert it if you need another format."
+            f"This is saved as a folder of safetensors, not a {out.suffix} file. Name a folder, "
+            f"such as {out.with_suffix('')}. `weightsmith convert` makes a .gguf or a .safetensors "
+            "file of a model."
         )
 
 
@@ -50,16 +49,16 @@ def staged_folder(
     with as_output_error(out):
         out, inputs = Path(os.path.realpath(out)), list(inputs)
         work, other_work = _work_folders(out)
-        _refuse_inputs([work, other_work], inputs)
+        refuse_inputs([work, other_work], inputs)
         if not (os.path.exists(work) or os.path.exists(other_work)):
             _check(out, inputs, overwrite, foreign_entries)  # Refuse before making anything.
         missing = [parent for parent in out.parents if not parent.exists()]
-        with _WorkFolder(work, out, missing).held():
+        with WorkFolder(work, out, missing).held():
             if os.path.isdir(other_work) and system.is_writable(other_work):
-                with _WorkFolder(other_work, out, []).held():
+                with WorkFolder(other_work, out, []).held():
                     pass  # A run that staged the other way is either in the way or cleared up.
             _check(out, inputs, overwrite, foreign_entries)
-            _check_space(out, system.free_space(work), size)
+            check_space(out, system.free_space(work), size)
             (work / NEW).mkdir()
             if out.exists():
                 system.copy_permissions(out, work / NEW)
@@ -79,7 +78,7 @@ def check_destination(
     with as_output_error(out):
         out, inputs = Path(os.path.realpath(out)), list(inputs)
         works = _work_folders(out)
-        _refuse_inputs([out, *works], inputs)
+        refuse_inputs([out, *works], inputs)
         # Refusing a half-published folder would keep `staged_folder` from ever restoring it.
         if not any(os.path.isdir(work) and publishing.is_half_published(work) for work in works):
             _check(out, inputs, overwrite, foreign_entries)
@@ -87,10 +86,7 @@ def check_destination(
 
 def _work_folders(out: Path) -> tuple[Path, Path]:
     """Where this run stages, and where one by another user or from another folder might."""
-    name = out.name
-    if len(os.fsencode(name)) > 128:  # Names end at 255 bytes, or at 143 on eCryptfs.
-        name = f"{name[:24]}-{zlib.crc32(os.fsencode(name)):08x}"
-    beside, inside = out.parent / f".{name}{INNER_WORK}", out / INNER_WORK
+    beside, inside = work_folder_beside(out), out / INNER_WORK
     must_stay = out.is_dir() and (
         system.is_mount_point(out)
         or not system.is_writable(out.parent)
@@ -101,7 +97,7 @@ def _work_folders(out: Path) -> tuple[Path, Path]:
 
 
 def _check(out: Path, inputs: list[Path], overwrite: bool, foreign_entries: ForeignEntries) -> None:
-    _refuse_inputs([out], inputs)
+    refuse_inputs([out], inputs)
     nearest = next(path for path in (out, *out.parents) if os.path.lexists(path))
     if not nearest.is_dir():
         raise InputError(f"{nearest} is not a folder. Move it away, or choose another output.")
@@ -114,7 +110,7 @@ def _check(out: Path, inputs: list[Path], overwrite: bool, foreign_entries: Fore
                 f"{out} holds things that are not part of a model: {listing(foreign)}. "
                 "Move them away, or choose a new or empty folder."
             )
-        _refuse_inputs(folders, inputs)  # A bind mount can show a subfolder without its parents.
+        refuse_inputs(folders, inputs)  # A bind mount can show a subfolder without its parents.
         if not overwrite:
             raise InputError(
                 f"{out} already holds a model. "
@@ -126,7 +122,7 @@ def _check(out: Path, inputs: list[Path], overwrite: bool, foreign_entries: Fore
         )
 
 
-def _check_space(out: Path, free: int | None, size: int) -> None:
+def check_space(out: Path, free: int | None, size: int) -> None:
     if free is not None and free < size:
         raise OutputError(
             f"Cannot write {out}: it needs {format_size(size)}, but only {format_size(free)} "
@@ -138,7 +134,7 @@ def _folders(path: Path) -> list[Path]:
     return [] if path.is_symlink() else [Path(folder) for folder, _, _ in os.walk(path)]
 
 
-def _refuse_inputs(folders: Iterable[Path], inputs: list[Path]) -> None:
+def refuse_inputs(folders: Iterable[Path], inputs: list[Path]) -> None:
     doomed = {key: folder for folder in folders if (key := system.inode(folder))}
     for path in inputs if doomed else ():
         for place in _places(path.absolute(), set()):
@@ -146,7 +142,7 @@ def _refuse_inputs(folders: Iterable[Path], inputs: list[Path]) -> None:
                 if (key := system.inode(holder)) in doomed:
                     raise InputError(
                         f"{doomed[key]} is or holds the input {path}, and inputs are never "
-                        "replaced. Choose another output folder."
+                        "replaced. Choose another output."
                     )
 
 
@@ -160,70 +156,3 @@ def _places(path: Path, seen: set[Path]) -> Iterator[Path]:
                 seen.add(folder / step.name)
                 yield folder
                 yield from _places(folder / step.readlink(), seen)
-
-
-class _WorkFolder:
-    """A folder that one run at a time stages in. It is recovered both before and after use."""
-
-    def __init__(self, path: Path, out: Path, missing_parents: list[Path]) -> None:
-        self._path, self._out, self._missing_parents = path, out, missing_parents
-        self._file_lock = FileLock(path / LOCK)
-
-    @contextmanager
-    def held(self) -> Iterator[None]:
-        if os.path.islink(self._path) or os.path.isfile(self._path):
-            raise InputError(f"{self._path} is in the way of a work folder. Move it away.")
-        try:
-            if not self._lock():
-                raise InputError(
-                    f"Another run is writing to {self._out}. Wait for it, or write elsewhere. "
-                    f"If there is none, delete {self._path / LOCK}."
-                )
-            publishing.recover(self._path, self._out)
-            yield
-        finally:
-            try:
-                self._clear()
-            except BaseException as error:  # Even Ctrl-C must not leave the job half done.
-                self._clear_or_warn()
-                if not isinstance(error, OSError):
-                    raise
-
-    def _lock(self) -> bool:
-        # A run that is ending may remove the folder or the file between any two of these steps.
-        for retries in reversed(range(20)):
-            try:
-                with suppress(FileExistsError):
-                    self._path.mkdir(parents=True)
-                if not self._file_lock.try_acquire():
-                    return False
-            except FileNotFoundError:
-                if retries:
-                    continue
-                raise
-            if self._file_lock.is_current():
-                return True
-            self._file_lock.release()
-        return False
-
-    def _clear(self) -> None:
-        try:
-            if os.path.isdir(self._path) and self._lock():
-                with suppress(InputError):  # The old model's place is taken, so it stays here.
-                    publishing.recover(self._path, self._out)
-                (self._path / LOCK).unlink()
-        finally:
-            self._file_lock.release()  # Before rmdir, as NFS keeps a stand-in for an open file.
-            for folder in self._path, *self._missing_parents:
-                try:
-                    folder.rmdir()
-                except OSError as error:
-                    if error.errno != errno.ENOTEMPTY and os.path.isdir(folder):
-                        raise
-
-    def _clear_or_warn(self) -> None:
-        try:
-            self._clear()
-        except OSError as error:
-            if os.path.isdir(self._path):
-                warn(f"Cannot clear {self._path}: {error.strerror}. The next run will try again.")

@@ -4,20 +4,25 @@ from __future__ import annotations
 
 from contextlib import AbstractContextManager
 from pathlib import Path
+from pkgutil import resolve_name
 
-from weightsmith.diagnostics.errors import InputError
 from weightsmith.runtime.fs.destination import check_destination, refuse_file_name, staged_folder
 from weightsmith.runtime.fs.files import File
 from weightsmith.weights.checkpoint import Checkpoint
-from weightsmith.weights.io.formats.format import HEAD_BYTES, Format, Layout, WritableFormat
+from weightsmith.weights.io.formats.format import (
+    HEAD_BYTES,
+    Format,
+    Layout,
+    OneFileFormat,
+    OutputOptions,
+    WritableFormat,
+)
 from weightsmith.weights.io.formats.metadata import lasting
 from weightsmith.weights.io.formats.safetensors import read_safetensors
-from weightsmith.weights.io.output.layout import folder_layout, foreign_entries
+from weightsmith.weights.io.output.layout import folder_layout, foreign_entries, one_file_layout
 
 
-class SafetensorsFormat(WritableFormat):
-    """It is written as a folder that transformers loads: shards, their index and side files."""
-
+class _Safetensors(Format):
     suffixes = (".safetensors",)
 
     def detect(self, head: bytes) -> bool:
@@ -32,12 +37,25 @@ class SafetensorsFormat(WritableFormat):
         own = {key: text for key, text in metadata.items() if key not in aliases}
         return Checkpoint(tensors, metadata=lasting(own))
 
+
+class SafetensorsFile(_Safetensors, OneFileFormat):
+    """The weights alone, as diffusion models and their adapters are shared."""
+
+    def layout(self, checkpoint: Checkpoint, out: Path, options: OutputOptions) -> Layout:
+        options.refuse_quantising(out)
+        return one_file_layout(checkpoint, out)
+
+
+class SafetensorsFolder(_Safetensors, WritableFormat):
+    """A folder that transformers loads: shards, their index and side files."""
+
     def is_meant_by(self, out: Path) -> bool:
         return True  # a folder may have any name
 
-    def layout(self, checkpoint: Checkpoint, out: Path, shard_size: int) -> Layout:
+    def layout(self, checkpoint: Checkpoint, out: Path, options: OutputOptions) -> Layout:
         refuse_file_name(out)
-        layout = folder_layout(checkpoint, shard_size)
+        options.refuse_quantising(out)
+        layout = folder_layout(checkpoint, options.shard_size)
         if checkpoint.record is None:
             return layout
         return Layout({**layout.files, **checkpoint.record.files(out)}, layout.places)
@@ -75,18 +93,22 @@ class PyTorchFormat(Format):
 
 
 # The first that fits wins: for a file's content, among a folder's files, and for a destination.
-FORMATS: list[Format] = [SafetensorsFormat(), PyTorchFormat()]
+# GGUF is listed by name, as it is built on the vocabulary code, which lies above this package.
+FORMATS: list[Format] = [
+    SafetensorsFile(),
+    PyTorchFormat(),
+    resolve_name("weightsmith.weights.gguf.format:GgufFormat")(),
+    SafetensorsFolder(),
+]
 
 
 def weight_suffixes() -> tuple[str, ...]:
-    return tuple(suffix for candidate in FORMATS for suffix in candidate.suffixes)
+    return tuple(dict.fromkeys(x for candidate in FORMATS for x in candidate.suffixes))
 
 
 def input_format(file: File) -> Format:
     """A file's first bytes tell its format, as its name may mislead."""
     head = file.read(0, HEAD_BYTES)
-    if head.startswith(b"GGUF"):
-        raise gguf_refusal(file.label)
     for candidate in FORMATS:
         if candidate.detect(head):
             return candidate
@@ -100,10 +122,3 @@ def input_format(file: File) -> Format:
 def output_format(out: Path) -> WritableFormat:
     writable = [candidate for candidate in FORMATS if isinstance(candidate, WritableFormat)]
     return next(candidate for candidate in writable if candidate.is_meant_by(out))
-
-
-def gguf_refusal(label: str) -> InputError:
-    return InputError(
-        f"{label} is in the GGUF format, whose quantised codes cannot be merged. Use the model's "
-        "original safetensors, and convert the result afterwards."
-    )

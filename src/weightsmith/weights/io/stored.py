@@ -25,6 +25,8 @@ from weightsmith.weights.io.formats.side_files import (
 )
 from weightsmith.weights.io.locations import Location, location_of, open_hub_folder
 from weightsmith.weights.io.output.layout import HEAD_FILE
+from weightsmith.weights.io.pipelines import PipelineFormat
+from weightsmith.weights.io.sharded.format import ShardedFormat
 from weightsmith.weights.io.weight_files import (
     Tensors,
     read_entry,
@@ -36,6 +38,7 @@ from weightsmith.weights.roles import token_embedding
 from weightsmith.weights.tensor.files import Folder, LocalFolder
 
 _MAIN_FILE = r"(\w+_)?model\.(safetensors|bin)|consolidated\.safetensors"
+FOLDER_FORMATS = PipelineFormat(), ShardedFormat()
 
 
 def open_stored(location: Location, beside: Path | None = None) -> Checkpoint:
@@ -66,12 +69,15 @@ def read_folder(folder: Folder, entry: str | None = None) -> Checkpoint:
     """`entry` is the weight file or index to read, if not the one that the folder suggests."""
     if entry:
         return _with_side_files(read_entry(folder, entry), folder, entry)
+    for candidate in FOLDER_FORMATS:
+        if candidate.detect(folder):
+            return _with_side_files(candidate.read(folder), folder, None)
     return _with_side_files(read_weights(folder), folder, None)
 
 
 def _with_side_files(weights: Checkpoint, folder: Folder, entry: str | None) -> Checkpoint:
-    config = read_config(folder)
-    files = find_side_files(folder, config)
+    config = weights.config or read_config(folder)
+    files = {**find_side_files(folder, config), **weights.files}
     tensors = {**weights.tensors, **read_modules(folder, module_folders(files))}
     label, place = folder.label, location_of(folder)
     if folder.revision:

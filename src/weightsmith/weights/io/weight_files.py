@@ -12,7 +12,7 @@ from weightsmith.runtime.fs.json_files import read_json, refuse_lfs_pointer
 from weightsmith.weights.checkpoint import Checkpoint
 from weightsmith.weights.comparing import equal, look_equal
 from weightsmith.weights.io.formats.side_files import CONFIG, INDEX, WEIGHTS_KEY
-from weightsmith.weights.io.registry import gguf_refusal, input_format, weight_suffixes
+from weightsmith.weights.io.registry import input_format, weight_suffixes
 from weightsmith.weights.tensor.files import Folder
 from weightsmith.weights.tensor.lazy import LazyTensor
 
@@ -74,8 +74,6 @@ def read_weights(folder: Folder) -> Checkpoint:
             )
         if found:
             return read_entry(folder, found[0])
-    if any(name.lower().endswith(".gguf") for name in names):
-        raise gguf_refusal(folder.label)
     advice = "Name the folder that holds them."
     if folder.revision:
         advice = _fetch_again(folder)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -10,10 +11,12 @@ from pathlib import Path
 
 from weightsmith.config.sizes import parse_size
 from weightsmith.runtime.fs import system
+from weightsmith.runtime.fs.destination import refuse_file_name
 from weightsmith.runtime.fs.files import File, LocalFile
 from weightsmith.runtime.fs.json_files import refuse_lfs_pointer
 from weightsmith.runtime.spans.merges import SAVING, merge_span
 from weightsmith.weights.checkpoint import Checkpoint
+from weightsmith.weights.io.formats.format import OneFileFormat, OutputOptions
 from weightsmith.weights.io.output.shards import write_here, write_on
 from weightsmith.weights.io.registry import output_format
 from weightsmith.weights.tensor.files import StoredTensor
@@ -22,17 +25,29 @@ from weightsmith.weights.tensor.lazy import ancestry
 _COPY_BYTES = 1 << 20
 
 
+def output_options(
+    shard_size: int | str, quantize: str | None, imatrix: str | os.PathLike[str] | None
+) -> OutputOptions:
+    """From the options as a user gives them."""
+    if imatrix is None:
+        return OutputOptions(parse_size(shard_size), quantize)
+    return OutputOptions(parse_size(shard_size), quantize, Path(imatrix).expanduser())
+
+
 def write_checkpoint(
     checkpoint: Checkpoint,
     out: Path,
     overwrite: bool,
-    shard_size: int | str,
+    options: OutputOptions,
     sync: bool,
     progress: Callable[[int, int], None] | None,
     ray: str | None = None,
 ) -> None:
     file_format = output_format(out)
-    layout = file_format.layout(checkpoint, out, parse_size(shard_size))
+    layout = file_format.layout(checkpoint, out, options)
+    inputs = _input_paths(checkpoint)
+    if options.imatrix is not None:
+        inputs.append(options.imatrix)
     done, total, lock = 0, layout.tensor_bytes, threading.Lock()
 
     def wrote(count: int) -> None:
@@ -44,7 +59,7 @@ def write_checkpoint(
 
     with (
         merge_span(SAVING),
-        file_format.staged(out, layout.size, _input_paths(checkpoint), overwrite, sync) as folder,
+        file_format.staged(out, layout.size, inputs, overwrite, sync) as folder,
         _writing(ray) as write,
     ):
         with merge_span("downloading"):
@@ -69,6 +84,12 @@ def _writing(ray: str | None) -> Iterator[Callable[..., None]]:
         with merge_span("connecting to Ray"):
             cluster = stack.enter_context(connected(ray))
         yield partial(write_on, cluster)
+
+
+def check_name(out: Path) -> None:
+    """Refuse a name such as `x.onnx`, before any model is opened."""
+    if not isinstance(output_format(out), OneFileFormat):
+        refuse_file_name(out)
 
 
 def check_output(checkpoint: Checkpoint, out: Path, overwrite: bool) -> None:

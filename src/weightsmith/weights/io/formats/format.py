@@ -8,15 +8,34 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
-from weightsmith.runtime.fs.files import File, Handle
+from weightsmith.diagnostics.errors import InputError
+from weightsmith.runtime.fs.files import File, Handle, LocalFile
 from weightsmith.runtime.fs.json_files import size_of
+from weightsmith.runtime.fs.single_file import Replaceable, check_file, staged_file
 from weightsmith.weights.checkpoint import Checkpoint
 from weightsmith.weights.engine.evaluating import write_tensor
+from weightsmith.weights.io.formats.seals import is_unedited
 from weightsmith.weights.io.formats.side_files import SideFiles
-from weightsmith.weights.tensor.files import Extent
+from weightsmith.weights.tensor.files import Extent, Folder
 from weightsmith.weights.tensor.lazy import LazyTensor
 
 HEAD_BYTES = 9  # of a file, from which its format is told
+
+
+@dataclass(frozen=True)
+class OutputOptions:
+    """What a user may ask of an output. Each format heeds or refuses each of these."""
+
+    shard_size: int = 5 * 10**9
+    quantize: str | None = None
+    imatrix: Path | None = None
+
+    def refuse_quantising(self, out: Path) -> None:
+        if self.quantize is not None or self.imatrix is not None:
+            raise InputError(
+                f"Only a GGUF file can be quantised. End the name of {out} in .gguf, or leave out "
+                "--quantize and --imatrix."
+            )
 
 
 @dataclass(frozen=True)
@@ -84,7 +103,7 @@ class WritableFormat(Format):
         """Whether a destination of this name asks for this format."""
 
     @abstractmethod
-    def layout(self, checkpoint: Checkpoint, out: Path, shard_size: int) -> Layout:
+    def layout(self, checkpoint: Checkpoint, out: Path, options: OutputOptions) -> Layout:
         """The files to write, by their names within the folder that `staged` gives."""
 
     @abstractmethod
@@ -96,3 +115,44 @@ class WritableFormat(Format):
         self, out: Path, size: int, inputs: list[Path], overwrite: bool, sync: bool
     ) -> AbstractContextManager[Path]:
         """An empty folder to write into. `out` appears only if the block ends without an error."""
+
+
+class OneFileFormat(WritableFormat):
+    """Its layout has one weight file, of the destination's name, and any of its companions."""
+
+    def companions(self, out: Path) -> list[str]:
+        """The names of text files that may go beside it. The layout must have them `sealed`."""
+        return []
+
+    def is_meant_by(self, out: Path) -> bool:
+        return out.suffix.lower() in self.suffixes and not out.is_dir()
+
+    def check(self, out: Path, inputs: list[Path], overwrite: bool) -> None:
+        check_file(out, inputs=inputs, overwrite=overwrite, files=self._replaceable(out))
+
+    def staged(
+        self, out: Path, size: int, inputs: list[Path], overwrite: bool, sync: bool
+    ) -> AbstractContextManager[Path]:
+        files = self._replaceable(out)
+        return staged_file(
+            out, size=size, inputs=inputs, overwrite=overwrite, sync=sync, files=files
+        )
+
+    def _replaceable(self, out: Path) -> Replaceable:
+        def is_of_this_format(path: Path) -> bool:
+            head = LocalFile(path).read(0, HEAD_BYTES)
+            return not head or self.detect(head)
+
+        return {out.name: is_of_this_format, **dict.fromkeys(self.companions(out), is_unedited)}
+
+
+class FolderFormat(ABC):
+    """A kind of model that is a whole folder, and not one weight file or one index of them."""
+
+    @abstractmethod
+    def detect(self, folder: Folder) -> bool:
+        """By the names of its files. It is asked of every folder, so it must be quick."""
+
+    @abstractmethod
+    def read(self, folder: Folder) -> Checkpoint:
+        """Any config and side files that it gives win over those at the top of the folder."""

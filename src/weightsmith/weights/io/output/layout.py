@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from weightsmith.diagnostics.errors import InputError
+from weightsmith.diagnostics.errors import InputError, WeightsmithNote, listing, warn
 from weightsmith.runtime.fs.files import File
 from weightsmith.runtime.fs.json_files import write_json
 from weightsmith.weights.checkpoint import Checkpoint
@@ -61,6 +61,25 @@ def folder_layout(checkpoint: Checkpoint, shard_size: int) -> Layout:
         files.update(part.files)
         places.update(part.places)
     return Layout(files, places)
+
+
+def one_file_layout(checkpoint: Checkpoint, out: Path) -> Layout:
+    """One safetensors file, which has no room for a config or a tokenizer."""
+    has_parts = len(_by_folder(checkpoint)) > 1 or checkpoint.head is not None
+    if has_parts or "adapter_config.json" in checkpoint.files:
+        raise InputError(
+            f"{checkpoint.name} needs more than one file, so it cannot be saved as {out.name}. "
+            f"Name a folder, such as {out.with_suffix('')}."
+        )
+    left_out = sorted(checkpoint.files)
+    if checkpoint.config is not None:
+        left_out.insert(0, CONFIG)
+    if left_out:
+        warn(
+            f"{out.name} holds only the weights. To keep {listing(left_out, 3)}, name a folder.",
+            WeightsmithNote,
+        )
+    return _weight_files(checkpoint, "", out.name, math.inf)
 
 
 def _by_folder(checkpoint: Checkpoint) -> dict[str, dict[str, LazyTensor]]:

@@ -1,0 +1,13 @@
+"""Upload a model to the Hugging Face Hub."""
+
+from __future__ import annotations
+
+import argparse
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    pass
+
+
+def run(options: argparse.Namespace) -> None:
+    raise NotImplementedError

@@ -1,0 +1,1 @@
+"""Training checkpoints that several ranks wrote, joined lazily."""
