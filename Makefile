@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+LLAMA_CPP := llama.cpp=9222=cpu_*
 KERNELS := $(wildcard src/weightsmith/weights/kernels/c/*)
 
 # These start many processes, or train for long. `make check` leaves them to `make test`.
@@ -8,11 +9,11 @@ SLOW_TESTS := tests/cli tests/cluster tests/profiling/test_scripts.py tests/repo
 	tests/training/test_resuming.py tests/weights/test_destination.py tests/test_docs.py \
 	tests/test_packaging.py
 
-.PHONY: test check lint pytest test-extras test-sanitizers demo docs format constraints
+.PHONY: test check lint pytest llama-cpp test-extras test-sanitizers demo docs format constraints
 
 test: lint pytest
 
-check: lint
+check: lint llama-cpp
 	$(BIN)/python -m compileall -q src
 	HF_HUB_OFFLINE=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal -q -m "not hub" \
 		$(addprefix --ignore=,$(SLOW_TESTS))
@@ -23,7 +24,7 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-pytest: .venv/installed
+pytest: .venv/installed llama-cpp
 	@# Many tests start a process, and each would compile the source where bytecode is not written.
 	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal -q
@@ -64,6 +65,13 @@ format: .venv/installed
 	rm -f src/weightsmith/weights/kernels/_native.*
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
 	touch $@
+
+# llama.cpp is the oracle for GGUF files. Without it, those tests skip, or fail if CI is set.
+llama-cpp:
+	@if [ -x .llama-cpp/bin/llama-quantize ]; then :; \
+	elif command -v micromamba >/dev/null; then \
+		micromamba create --yes --quiet --prefix "$(CURDIR)/.llama-cpp" --channel conda-forge "$(LLAMA_CPP)"; \
+	else echo "Install micromamba, to get llama.cpp for the tests of GGUF."; fi
 
 # Pins whatever is installed now. A local label such as +cpu exists on only some indexes.
 constraints:

@@ -24,6 +24,7 @@ _LAZY = {
     "Checkpoint": "weights.checkpoint",
     "LazyTensor": "weights.tensor.lazy",
     "arithmetic": "weights.arithmetic",
+    "convert": "merging.converting",
     "extract_lora": "merging.extraction",
     "limits": "weights.engine.engine",
     "load": "weights.loading",
@@ -104,6 +105,7 @@ __all__ = [
     "__version__",
     "arithmetic",
     "build",
+    "convert",
     "evaluate",
     "extract_lora",
     "limits",
@@ -129,6 +131,7 @@ if _TYPE_CHECKING:
     from weightsmith.fusion.method import DataMethod, FitCost, Fitted
     from weightsmith.merging import steps
     from weightsmith.merging.api import merge
+    from weightsmith.merging.converting import convert
     from weightsmith.merging.extraction import extract_lora
     from weightsmith.merging.methods.method import Method, PerModel
     from weightsmith.models.ensemble import Ensemble

@@ -1,7 +1,6 @@
 """A new format needs only an entry in the registry, even one file of quantised blocks."""
 
 import json
-from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -9,7 +8,7 @@ import pytest
 import weightsmith as ws
 from weightsmith.weights.checkpoint import Checkpoint
 from weightsmith.weights.io import registry
-from weightsmith.weights.io.formats.format import Layout, Place, WritableFormat
+from weightsmith.weights.io.formats.format import Layout, OneFileFormat, Place
 from weightsmith.weights.tensor.arrays import ArrayTensor
 
 BLOCK = np.dtype([("scale", "<f4"), ("codes", "i1", 32)])
@@ -30,7 +29,7 @@ class BlockPlace(Place):
         wrote(blocks.nbytes)
 
 
-class BlockFormat(WritableFormat):
+class BlockFormat(OneFileFormat):
     suffixes = (".blocks",)
 
     def detect(self, head):
@@ -43,10 +42,7 @@ class BlockFormat(WritableFormat):
             tensors[name] = ArrayTensor((blocks["scale"][:, None] * blocks["codes"]).reshape(shape))
         return Checkpoint(tensors)
 
-    def is_meant_by(self, out):
-        return out.suffix in self.suffixes
-
-    def layout(self, checkpoint, out, shard_size):
+    def layout(self, checkpoint, out, options):
         places, offset = {}, HEADER_BYTES
         for name, tensor in checkpoint.items():
             places[name] = BlockPlace(tensor, out.name, offset)
@@ -54,17 +50,6 @@ class BlockFormat(WritableFormat):
         entries = {name: (x.tensor.shape, x.offset, x.nbytes) for name, x in places.items()}
         header = (b"BLOCKS" + json.dumps(entries).encode()).ljust(HEADER_BYTES)
         return Layout({out.name: header}, places)
-
-    def check(self, out, inputs, overwrite):
-        assert overwrite or not out.exists()
-
-    @contextmanager
-    def staged(self, out, size, inputs, overwrite, sync):
-        (work := out.with_suffix(".work")).mkdir()
-        yield work
-        assert (work / out.name).stat().st_size == size
-        (work / out.name).rename(out)
-        work.rmdir()
 
 
 @pytest.fixture

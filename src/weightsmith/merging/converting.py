@@ -1,15 +1,86 @@
-"""`ws.convert`."""
+"""`ws.convert`: one model or adapter, in another format."""
 
 from __future__ import annotations
 
+import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from weightsmith.diagnostics.errors import InputError, listing
+from weightsmith.merging.architecture.layers import in_layer
 from weightsmith.weights.checkpoint import Checkpoint
+from weightsmith.weights.io.formats.side_files import belongs_to_tokenizer, vocabulary_files
 from weightsmith.weights.io.writer import check_name
-from weightsmith.weights.loading import load
+from weightsmith.weights.loading import ModelLoader, load
+from weightsmith.weights.naming import match_names
+
+
+def convert(
+    model: Any,
+    out: str | os.PathLike[str],
+    *,
+    dialect: str | None = None,
+    base: Any = None,
+    **options: Any,
+) -> Path:
+    """Write a model, a training checkpoint or an adapter in the format that `out` names.
+
+    An adapter stays an adapter, in its own dialect unless you name another. `base` lends a config
+    and a tokenizer to a model that has none, or its tensors' names to an adapter. `options` are
+    those of `Checkpoint.save`, such as `quantize`.
+    """
+    path = Path(out).expanduser()
+    return converted(model, path, dialect, base).save(path, **options)
 
 
 def converted(source: Any, out: Path, dialect: str | None, base: Any) -> Checkpoint:
+    """What is to be saved as `out`."""
     check_name(out)
-    return load(source)
+    if dialect is not None:
+        raise InputError("Only an adapter has a dialect, and this is a model. Leave --dialect out.")
+    model = load(source)
+    if base is None:
+        return model
+    return _with_files_of(model, _lender(base))
+
+
+def _lender(base: Any) -> Checkpoint:
+    """A folder with only a config and a tokenizer will do."""
+    if isinstance(base, str | os.PathLike):
+        return ModelLoader().load_tokenizer(os.fspath(base), None)
+    return load(base)
+
+
+def _with_files_of(model: Checkpoint, base: Checkpoint) -> Checkpoint:
+    """What the model has itself always wins."""
+    if model.config is None and base:
+        renamed = match_names(model, base)
+        model = model.with_tensors({renamed.get(name, name): x for name, x in model.items()})
+        _check_fit(model, base)
+    lent = dict(base.files)
+    if vocabulary_files(model.files):
+        lent = {name: x for name, x in lent.items() if not belongs_to_tokenizer(name)}
+    return replace(
+        model,
+        config=model.config or base.config,
+        files={**lent, **model.files},
+        inputs=model.inputs | base.inputs,
+    )
+
+
+def _check_fit(model: Checkpoint, base: Checkpoint) -> None:
+    """Under another model's config, it would load with fresh weights or not at all."""
+    held = {tensor for name, tensor in base.items() if name in model}
+    missing = [name for name, tensor in base.items() if tensor not in held]
+    reshaped = [name for name in base if name in model and model[name].shape != base[name].shape]
+    layers = {place.number for name in base if (place := in_layer(name))}
+    deeper = [name for name in model if (place := in_layer(name)) and place.number not in layers]
+    faults = {"lacks": missing, "has another shape for": reshaped, "has more layers, with": deeper}
+    for fault, names in faults.items():
+        if names:
+            raise InputError(
+                f"The config of {base.name} does not describe {model.name}, which {fault} "
+                f"{listing(names, 3)}. As --base, name the model that it was trained from, or a "
+                "folder with only its own config and tokenizer."
+            )

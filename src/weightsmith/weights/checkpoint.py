@@ -50,6 +50,7 @@ class Checkpoint(Mapping[str, LazyTensor]):
     device: str | None = None  # where `state_dict` puts its tensors
     metadata: Metadata = field(default_factory=dict)  # for the header of a safetensors file
     head: File | None = None  # a task's own head, which is saved beside the model as it is
+    weights_file: str | None = None  # its name in a folder, where an adapter's dialect has its own
     terms: tuple[Term, ...] = ()  # the chat models that a result of arithmetic was made from
     under: Checkpoint | None = None  # the base that an adapter was applied to
 

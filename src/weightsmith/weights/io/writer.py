@@ -26,7 +26,9 @@ _COPY_BYTES = 1 << 20
 
 
 def output_options(
-    shard_size: int | str, quantize: str | None, imatrix: str | os.PathLike[str] | None
+    shard_size: int | str = "5GB",
+    quantize: str | None = None,
+    imatrix: str | os.PathLike[str] | None = None,
 ) -> OutputOptions:
     """From the options as a user gives them."""
     if imatrix is None:
