@@ -19,7 +19,7 @@ from torch import nn
 from weightsmith.config.choices import Choice
 from weightsmith.diagnostics.errors import InputError, WeightsmithNote, listing, warn
 from weightsmith.runtime.fs.files import File
-from weightsmith.weights.io.locations import Location, is_hub_id, open_hub_folder
+from weightsmith.weights.io.locations import Location, on_hub, open_hub_folder
 from weightsmith.weights.io.output.layout import HEAD_FILE
 from weightsmith.weights.tensor.files import Folder, LocalFolder
 
@@ -158,10 +158,11 @@ def saved_file(name: str, path: str, revision: str | None = None) -> File | None
     """A file in a model's folder, or in a Hub repository."""
     if not revision and os.path.isdir(path):
         folder: Folder = LocalFolder(Path(path))
-    elif revision or (not os.path.exists(path) and is_hub_id(path.partition("@")[0])):
-        folder = open_hub_folder(Location(path, revision, literal=bool(revision)).parsed())
     else:
-        return None
+        location = Location(path, revision, literal=bool(revision)).parsed()
+        if not revision and (os.path.exists(path) or not on_hub(location.name)):
+            return None
+        folder = open_hub_folder(location)
     if name not in folder.names:
         return None
     return folder.file(name)

@@ -24,7 +24,7 @@ from weightsmith.models.narrow import hold, store_as
 from weightsmith.runtime.fs.json_files import content, read_json
 from weightsmith.weights.checkpoint import Checkpoint
 from weightsmith.weights.io.formats.side_files import GENERATION
-from weightsmith.weights.io.locations import is_hub_id, not_found
+from weightsmith.weights.io.locations import Location, not_found, on_hub
 from weightsmith.weights.signatures import SIGNATURE, BaseSignature
 from weightsmith.weights.tensor.wrapping import lazy_tensors
 from weightsmith.weights.vocabulary.stops import with_stops
@@ -224,17 +224,21 @@ class Pretrained(Family):
 
 
 def fetched(kind: Any, path: str, what: str, **options: Any) -> Any:
-    """`from_pretrained` on a folder, or on a Hub id with an optional `@revision`."""
+    """`from_pretrained` on a folder, or on a Hub repository or a subfolder of one."""
     if os.path.isdir(path):
-        name, revision = os.path.abspath(path), ""
+        name, revision = os.path.abspath(path), None
     else:
-        name, _, revision = path.partition("@")
-        if not is_hub_id(name):
+        name, revision, _ = Location(path, literal=False).parsed()
+        place = on_hub(name)
+        if place is None:
             raise not_found(name)
+        name, subfolder = place
+        if subfolder:
+            options["subfolder"] = subfolder
     try:
         with _quietly():
             options = {"trust_remote_code": False, **options}
-            return kind.from_pretrained(name, revision=revision or None, **options)
+            return kind.from_pretrained(name, revision=revision, **options)
     except (OSError, ValueError, RuntimeError, ImportError, TypeError, KeyError) as error:
         cause = " ".join(str(error).split())[:400]
         raise InputError(f"Cannot load {what} from {path}: {cause}") from error

@@ -18,6 +18,7 @@ from weightsmith.merging.recipe.schema import FORMAT, RecipePart
 from weightsmith.merging.recipe.settings import Setting
 from weightsmith.runtime.fs.privacy import without_folders
 from weightsmith.weights.checkpoint import Checkpoint
+from weightsmith.weights.io.formats.components import is_of_diffusers, is_pipeline
 from weightsmith.weights.io.locations import Location
 from weightsmith.weights.io.output.record import RECIPE, MergeRecord
 from weightsmith.weights.tensor.dtypes import DType
@@ -110,8 +111,9 @@ def _setting(setting: Setting) -> Any:
 
 
 def _hub_id(location: Location) -> str | None:
+    """That of the whole repository, also for a file or a subfolder in it."""
     if location.revision:
-        return location.name
+        return "/".join(location.name.split("/")[:2])
     if cached := _IN_HUB_CACHE.search(location.name):
         return f"{cached[1]}/{cached[2]}"
     return None
@@ -123,7 +125,9 @@ def _card(plan: StagePlan, inputs: Sequence[Checkpoint]) -> str:
     metadata: dict[str, Any] = {"base_model": list(dict.fromkeys(filter(None, ids)))}
     if len(metadata["base_model"]) > 1:
         metadata["base_model_relation"] = "merge"
-    if "model_type" in (plan.checkpoint.config or {}):
+    if is_pipeline(plan.checkpoint) or is_of_diffusers(plan.checkpoint.config):
+        metadata["library_name"] = "diffusers"
+    elif "model_type" in (plan.checkpoint.config or {}):
         is_encoder = "modules.json" in plan.checkpoint.files
         metadata["library_name"] = "sentence-transformers" if is_encoder else "transformers"
     metadata["tags"] = ["merge", "weightsmith"]
@@ -144,7 +148,10 @@ def _card(plan: StagePlan, inputs: Sequence[Checkpoint]) -> str:
 
 def _mention(location: Location) -> str:
     if hub_id := _hub_id(location):
-        return f"[{_code(hub_id)}](https://huggingface.co/{hub_id})"
+        link = f"[{_code(hub_id)}](https://huggingface.co/{hub_id})"
+        if location.revision and location.name != hub_id:
+            return f"{_code(location.name.removeprefix(f'{hub_id}/'))} in {link}"
+        return link
     return _code(location.name.rpartition("/")[2])
 
 

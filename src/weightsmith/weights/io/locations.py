@@ -9,32 +9,39 @@ from typing import NamedTuple
 
 from weightsmith.config.paths import local_path
 from weightsmith.diagnostics.errors import InputError, suggestion
+from weightsmith.weights.io.hub_names import (
+    is_address,
+    parse_address,
+    split_hub_name,
+    split_revision,
+)
+from weightsmith.weights.io.subfolders import HubPart, hub_name
 from weightsmith.weights.tensor.files import Folder
-
-_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
-_FILE_NAME = re.compile(r".*\.(safetensors|bin|pt|pth|ckpt|gguf|json)", re.IGNORECASE)
 
 
 class Location(NamedTuple):
-    """A path or a Hub id. Unless it is `literal`, it may end in `@revision`."""
+    """A path, a link to the Hub, or a Hub id with any path within that repository.
+
+    Unless it is `literal`, it may end in `@revision`.
+    """
 
     name: str
     revision: str | None = None
     literal: bool = True
 
     def parsed(self, beside: Path | None = None) -> Location:
+        if is_address(self.name) and not local_path(self.name, beside):
+            name, revision = parse_address(self.name)
+            return Location(name, self.revision or revision)
         if self.literal or local_path(self.name, beside):
             return Location(self.name, self.revision)
-        name, _, revision = self.name.partition("@")
-        if "@" in revision:
-            raise InputError(f"{self.name} is not a path that exists, and has more than one @.")
-        return Location(name, revision or None)
+        return Location(*split_revision(self.name))
 
 
 def location_of(folder: Folder) -> Location:
     """What names this very folder from anywhere: an absolute path, or a Hub id and a commit."""
     if folder.revision:
-        return Location(folder.label.partition("@")[0], folder.revision)
+        return Location(hub_name(folder), folder.revision)
     return Location(str(folder.location))
 
 
@@ -46,20 +53,33 @@ def model_in(path: str) -> str:
     return path
 
 
-def is_hub_id(name: str) -> bool:
-    return bool(_HUB_ID.fullmatch(name)) and not _FILE_NAME.fullmatch(name)
+def on_hub(name: str) -> tuple[str, str] | None:
+    """The repository and the path within it, for a name that is no path on this machine."""
+    place = split_hub_name(name)
+    if place and place[1] and os.path.isdir(place[0]):
+        return None  # it is a slip in a local path, of which the Hub need not hear
+    return place
 
 
 def open_hub_folder(location: Location) -> Folder:
+    """A repository, or a subfolder. For a file, it is a folder whose `named_file` says which."""
     name = location.name.rstrip("/")
-    if not is_hub_id(name):
+    place = on_hub(name)
+    if place is None:
         raise not_found(name)
     from weightsmith.weights.io.hub import HubFolder
 
+    repository, path = place
     try:
-        return HubFolder(name, location.revision)
+        folder = HubFolder(repository, location.revision)
     except InputError as error:
-        raise InputError(f"{error}{_similar_path(name)}", code=error.code) from error
+        hint = _similar_path(repository)
+        if path:
+            hint = f" There is no local file or folder {name} either.{hint}"
+        raise InputError(f"{error}{hint}", code=error.code) from error
+    if path:
+        return HubPart(folder, path)
+    return folder
 
 
 def not_found(name: str) -> InputError:

@@ -3,30 +3,31 @@
 from __future__ import annotations
 
 import os
-import re
 from dataclasses import replace
 from pathlib import Path
 
 from weightsmith.config.paths import local_path
-from weightsmith.diagnostics.errors import InputError
 from weightsmith.runtime.fs.files import File, LocalFile
 from weightsmith.weights.checkpoint import Checkpoint
+from weightsmith.weights.io.formats.components import is_pipeline
 from weightsmith.weights.io.formats.side_files import (
-    INDEX,
+    PIPELINE,
     SETTINGS,
-    STANDARD_NAME,
     TOKENIZER,
     Json,
     SideFiles,
     find_side_files,
+    is_main_file,
     module_folders,
     read_config,
+    refuse_one_shard,
     vocabulary_files,
 )
 from weightsmith.weights.io.locations import Location, location_of, open_hub_folder
 from weightsmith.weights.io.output.layout import HEAD_FILE
 from weightsmith.weights.io.pipelines import PipelineFormat
 from weightsmith.weights.io.sharded.format import ShardedFormat
+from weightsmith.weights.io.subfolders import named_file
 from weightsmith.weights.io.weight_files import (
     Tensors,
     read_entry,
@@ -37,7 +38,6 @@ from weightsmith.weights.io.weight_files import (
 from weightsmith.weights.roles import token_embedding
 from weightsmith.weights.tensor.files import Folder, LocalFolder
 
-_MAIN_FILE = r"(\w+_)?model\.(safetensors|bin)|consolidated\.safetensors"
 FOLDER_FORMATS = PipelineFormat(), ShardedFormat()
 
 
@@ -48,11 +48,10 @@ def open_stored(location: Location, beside: Path | None = None) -> Checkpoint:
         return read_folder(open_hub_folder(location))
     if path.is_dir():
         return read_folder(LocalFolder(path))
-    if path.name.endswith(INDEX) or re.fullmatch(_MAIN_FILE, path.name):
+    if is_main_file(path.name):
         # It is the weights of its folder, so the config and tokenizer there are its own.
         return read_folder(LocalFolder(path.parent), path.name)
-    if STANDARD_NAME.fullmatch(path.name) and not path.stem.endswith("-of-00001"):
-        raise InputError(f"{path} is only one shard of a model. Name its folder instead.")
+    refuse_one_shard(path.name, str(path))
     place = Location(str(path.absolute()))
     return replace(read_weight_file(LocalFile(path)), name=str(path), locations=(place,))
 
@@ -67,7 +66,8 @@ def open_side_files(location: Location, beside: Path | None = None) -> Checkpoin
 
 def read_folder(folder: Folder, entry: str | None = None) -> Checkpoint:
     """`entry` is the weight file or index to read, if not the one that the folder suggests."""
-    if entry:
+    entry = entry or named_file(folder)
+    if entry and entry not in (PIPELINE, "adapter_config.json"):
         return _with_side_files(read_entry(folder, entry), folder, entry)
     for candidate in FOLDER_FORMATS:
         if candidate.detect(folder):
@@ -76,6 +76,9 @@ def read_folder(folder: Folder, entry: str | None = None) -> Checkpoint:
 
 
 def _with_side_files(weights: Checkpoint, folder: Folder, entry: str | None) -> Checkpoint:
+    if is_pipeline(weights):  # its components have brought theirs
+        place, inputs = location_of(folder), frozenset([folder.location])
+        return replace(weights, name=folder.label, locations=(place,), inputs=inputs)
     config = weights.config or read_config(folder)
     files = {**find_side_files(folder, config), **weights.files}
     tensors = {**weights.tensors, **read_modules(folder, module_folders(files))}

@@ -11,8 +11,9 @@ from weightsmith.runtime.fs.files import File
 from weightsmith.runtime.fs.json_files import read_json, refuse_lfs_pointer
 from weightsmith.weights.checkpoint import Checkpoint
 from weightsmith.weights.comparing import equal, look_equal
-from weightsmith.weights.io.formats.side_files import CONFIG, INDEX, WEIGHTS_KEY
+from weightsmith.weights.io.formats.side_files import CONFIG, INDEX, VARIANT, WEIGHTS_KEY, is_index
 from weightsmith.weights.io.registry import input_format, weight_suffixes
+from weightsmith.weights.io.subfolders import hub_name
 from weightsmith.weights.tensor.files import Folder
 from weightsmith.weights.tensor.lazy import LazyTensor
 
@@ -23,6 +24,7 @@ _STEMS = (
     "model.safetensors",
     "pytorch_model.bin",
     "diffusion_pytorch_model.safetensors",
+    "diffusion_pytorch_model.bin",
     "open_clip_model.safetensors",
     "adapter_model.safetensors",
     "adapter_model.bin",
@@ -49,13 +51,48 @@ def read_weight_file(file: File) -> Checkpoint:
     return input_format(file).read(file)
 
 
-def read_weights(folder: Folder) -> Checkpoint:
+def usual_entry(folder: Folder) -> str | None:
+    """The weight file or index that the folder's own library would load."""
     names = [name for name in folder.names if "/" not in name]
     if CONFIG in names and (named := read_json(folder.file(CONFIG)).get(WEIGHTS_KEY)) in names:
-        return read_entry(folder, named)
+        return str(named)
     for stem in _STEMS:
         if stem in names or stem + INDEX in names:
-            return read_entry(folder, _file_or_index(folder, stem))
+            return _file_or_index(folder, stem)
+    if CONFIG in names:
+        return _variant(folder, names)
+    return None
+
+
+def _variant(folder: Folder, names: list[str]) -> str | None:
+    """Many diffusion models are published, or downloaded, only as `fp16`."""
+    variants: dict[str, str] = {}
+    for name in sorted(names, key=lambda name: (".safetensors" not in name, name)):
+        if match := VARIANT.fullmatch(name):
+            variants.setdefault(match["file"] or match["index"] or match["old_index"], name)
+    # These differ only in rounding. Others, such as `ema` and `non_ema`, are other weights.
+    for precision in "fp32", "fp16", "bf16":
+        if precision in variants:
+            return variants[precision]
+    if len(variants) > 1:
+        raise _several(folder, list(variants.values()))
+    return next(iter(variants.values()), None)
+
+
+def _several(folder: Folder, names: list[str]) -> InputError:
+    example = ""
+    if folder.revision:
+        example = f" For example, write {hub_name(folder)}/{names[0]}."
+    return InputError(
+        f"{folder.label} holds several checkpoints: {listing(names)}. "
+        f"Name the file to use.{example}"
+    )
+
+
+def read_weights(folder: Folder) -> Checkpoint:
+    if entry := usual_entry(folder):
+        return read_entry(folder, entry)
+    names = [name for name in folder.names if "/" not in name]
     suffixes = weight_suffixes()
     for suffix in [*(suffix + INDEX for suffix in suffixes), *suffixes]:
         found = sorted(
@@ -66,17 +103,18 @@ def read_weights(folder: Folder) -> Checkpoint:
         if any(re.search(r"-\d+-of-\d+\.", name) for name in found):
             raise InputError(
                 f"{folder.label} holds shards ({listing(found, 2)}) but no index of them, such as "
-                f"model.safetensors{INDEX}. {_fetch_again(folder)}"
+                f"model.safetensors{INDEX}. {fetch_again(folder)}"
             )
         if len(found) > 1:
-            raise InputError(
-                f"{folder.label} holds several checkpoints: {listing(found)}. Name the file to use."
-            )
+            raise _several(folder, found)
         if found:
             return read_entry(folder, found[0])
     advice = "Name the folder that holds them."
     if folder.revision:
-        advice = _fetch_again(folder)
+        advice = fetch_again(folder)
+        places = (PurePosixPath(name) for name in sorted(folder.names))
+        if inner := [str(place.parent) for place in places if is_weight_file(place.name)]:
+            advice = f"Name the subfolder that holds them, such as {hub_name(folder)}/{inner[0]}."
     raise NoWeightsError(
         f"{folder.label} holds no weights (no {', '.join(suffixes)} file). {advice}"
     )
@@ -96,7 +134,7 @@ def _file_or_index(folder: Folder, name: str) -> str:
     if name in shards:
         return index
     if shards and shards <= folder.names and not _hold_the_same(folder, name, index):
-        advice = "Download it, and name" if folder.revision else "Remove the older, or name"
+        advice = "Name" if folder.revision else "Remove the older, or name"
         raise InputError(
             f"{folder.label} holds both {name} and shards, with different weights. {advice} the "
             f"file to read: {name} or {index}."
@@ -123,7 +161,7 @@ def read_modules(folder: Folder, modules: Iterable[str]) -> Tensors:
 def read_entry(folder: Folder, name: str) -> Checkpoint:
     """Read a weight file, or the shards that an index lists."""
     file = folder.file(name)
-    if not name.endswith(INDEX):
+    if not is_index(name):
         return read_weight_file(file)
     places = read_json(file).get("weight_map")
     if not isinstance(places, dict) or not all(isinstance(shard, str) for shard in places.values()):
@@ -140,12 +178,12 @@ def read_entry(folder: Folder, name: str) -> Checkpoint:
             if absent := [key for key in listed[shard] if key not in stored]:
                 raise InputError(
                     f"{file.label} says that {shard} holds {listing(absent, 3)}, but it does not. "
-                    + _fetch_again(folder)
+                    + fetch_again(folder)
                 )
             if twice := [key for key in stored if key in tensors]:
                 raise InputError(
                     f"{shard} and another shard in {file.label} both hold {listing(twice, 3)}. "
-                    + _fetch_again(folder)
+                    + fetch_again(folder)
                 )
             tensors.update(stored.tensors)
             metadata = {**stored.metadata, **metadata}
@@ -162,12 +200,12 @@ def _shard(folder: Folder, index: File, name: str) -> File:
         )
     if str(path) not in folder.names:
         raise InputError(
-            f"{index.label} lists the shard {name}, which is missing. {_fetch_again(folder)}"
+            f"{index.label} lists the shard {name}, which is missing. {fetch_again(folder)}"
         )
     return folder.file(str(path))
 
 
-def _fetch_again(folder: Folder) -> str:
+def fetch_again(folder: Folder) -> str:
     if folder.revision:
         return "If you are offline, the cache may hold only part of the model: run once online."
     return "Download or save the model again."

@@ -18,6 +18,8 @@ SideFiles = Mapping[str, File | bytes]
 CONFIG = "config.json"
 WEIGHTS_KEY = "transformers_weights"  # in a config, the file to read in place of the usual ones
 MODULES = "modules.json"  # lists the parts of a sentence-transformers model
+PIPELINE = "model_index.json"  # lists the components of a diffusers pipeline
+SCHEDULER = "scheduler_config.json"
 INDEX = ".index.json"  # ends the name of the file that lists a model's shards
 TOKENIZER = "tokenizer.json"
 SETTINGS = "tokenizer_config.json"
@@ -27,9 +29,19 @@ SPECIAL = "special_tokens_map.json"
 WITHOUT_VOCABULARY = (SETTINGS, ADDED, SPECIAL, "normalizer.json")
 MAX_JSON_DEPTH = 64
 
-# What transformers and peft call their weight files.
+# What transformers, peft and diffusers call their weight files.
 STANDARD_NAME = re.compile(
-    r"(pytorch_|adapter_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
+    r"(pytorch_|adapter_|diffusion_pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)"
+    r"(\.index\.json)?"
+)
+# A variant, such as fp16. Its index has had the variant's name in two places.
+VARIANT = re.compile(
+    r"(pytorch_|diffusion_pytorch_)?model\.((?P<file>\w+)\.(safetensors|bin)|(safetensors|bin)"
+    r"\.(index\.(?P<index>\w+)|(?P<old_index>\w+)\.index)\.json)"
+)
+_MAIN_FILE = re.compile(
+    r"(\w+_)?model\.(safetensors|bin)|consolidated\.safetensors"
+    r"|(diffusion_pytorch_model\.\w+|(pytorch_)?model\.(fp|bf)(16|32))\.(safetensors|bin)"
 )
 TOKENIZER_FILES = re.compile(
     r"(tokenizer(_config)?|special_tokens_map|added_tokens|vocab(-src|-tgt)?|tekken|normalizer"
@@ -47,7 +59,25 @@ _OTHER_FILES = re.compile(
     r"|alphabet\.json|language_model/(attrs\.json|unigrams\.txt|[^/]+\.(arpa|bin|binary))"  # CTC
     r"|spk_dict\.pt"  # Qwen-Omni's voices
     r"|dataset_statistics\.json|norm_stats\.json"  # the scales of a robot policy's actions
+    r"|model_index\.json|scheduler_config\.json"  # a pipeline with no subfolders
 )
+
+
+def is_index(name: str) -> bool:
+    return re.search(r"\.index(\.\w+)?\.json$", name) is not None
+
+
+def is_main_file(name: str) -> bool:
+    """Whether it stands for its folder's weights, so that the config there is its own."""
+    if name in (PIPELINE, "adapter_config.json"):
+        return True
+    return is_index(name) or _MAIN_FILE.fullmatch(name) is not None
+
+
+def refuse_one_shard(name: str, label: str) -> None:
+    shard = re.fullmatch(r"(.*model)(\.\w+)?-\d+-of-(\d+)((\.\w+)?\.(safetensors|bin))", name)
+    if shard and int(shard[3]) > 1 and STANDARD_NAME.fullmatch(f"{shard[1]}.bin"):
+        raise InputError(f"{label} is only one shard of a model. Name its folder instead.")
 
 
 def belongs_to_tokenizer(name: str) -> bool:

@@ -7,22 +7,35 @@ import math
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from weightsmith.diagnostics.errors import InputError, WeightsmithNote, listing, warn
 from weightsmith.runtime.fs.files import File
 from weightsmith.runtime.fs.json_files import write_json
 from weightsmith.weights.checkpoint import Checkpoint
+from weightsmith.weights.io.formats.components import (
+    DIFFUSERS_WEIGHTS,
+    UNET_IN_ONE_FILE,
+    is_of_diffusers,
+    is_pipeline,
+)
 from weightsmith.weights.io.formats.format import Layout, Place
 from weightsmith.weights.io.formats.safetensors import lay_out
 from weightsmith.weights.io.formats.side_files import (
     CONFIG,
     INDEX,
+    PIPELINE,
     STANDARD_NAME,
     Json,
     find_side_files,
     module_folders,
     read_config,
+)
+from weightsmith.weights.io.output.pipeline_files import (
+    LOADED_FROM,
+    side_files_of_components,
+    split_pipeline,
 )
 from weightsmith.weights.io.output.record import MODEL_CARD, RECIPE, is_unedited_card
 from weightsmith.weights.tensor.dtypes import RESULT_TYPES
@@ -44,6 +57,8 @@ _ALSO_OF_A_MODEL = {
 
 def folder_layout(checkpoint: Checkpoint, shard_size: int) -> Layout:
     """The weight files, the config and the side files. A merge's record is not among them."""
+    if is_pipeline(checkpoint):
+        return _pipeline_layout(checkpoint, shard_size)
     files: dict[str, File | bytes] = dict(checkpoint.files)
     if checkpoint.head is not None:
         files[HEAD_FILE] = checkpoint.head
@@ -51,7 +66,11 @@ def folder_layout(checkpoint: Checkpoint, shard_size: int) -> Layout:
     if config is not None:
         files[CONFIG] = write_json(config)
     is_adapter = "adapter_config.json" in files and config is None
-    stem = f"adapter_{WEIGHTS}" if is_adapter else WEIGHTS
+    stem = WEIGHTS
+    if is_adapter:
+        stem = f"adapter_{WEIGHTS}"
+    elif is_of_diffusers(config):
+        stem = DIFFUSERS_WEIGHTS
     places: dict[str, Place] = {}
     for prefix, tensors in _by_folder(checkpoint).items():
         limit: float = shard_size
@@ -63,10 +82,25 @@ def folder_layout(checkpoint: Checkpoint, shard_size: int) -> Layout:
     return Layout(files, places)
 
 
+def _pipeline_layout(pipeline: Checkpoint, shard_size: int) -> Layout:
+    """Each component is laid out as a model of its own, in its subfolder."""
+    files, components = split_pipeline(pipeline)
+    places: dict[str, Place] = {}
+    for name, component in components.items():
+        if not component.tensors:
+            files |= {key: x for key, x in pipeline.files.items() if key.startswith(f"{name}/")}
+            continue
+        part = folder_layout(component, shard_size)
+        files |= {f"{name}/{key}": file for key, file in part.files.items()}
+        for key, place in part.places.items():
+            places[f"{name}/{key}"] = replace(place, file=f"{name}/{place.file}")
+    return Layout(files, places)
+
+
 def one_file_layout(checkpoint: Checkpoint, out: Path) -> Layout:
     """One safetensors file, which has no room for a config or a tokenizer."""
     has_parts = len(_by_folder(checkpoint)) > 1 or checkpoint.head is not None
-    if has_parts or "adapter_config.json" in checkpoint.files:
+    if has_parts or is_pipeline(checkpoint) or "adapter_config.json" in checkpoint.files:
         raise InputError(
             f"{checkpoint.name} needs more than one file, so it cannot be saved as {out.name}. "
             f"Name a folder, such as {out.with_suffix('')}."
@@ -98,12 +132,14 @@ def _by_folder(checkpoint: Checkpoint) -> dict[str, dict[str, LazyTensor]]:
 def _weight_files(checkpoint: Checkpoint, prefix: str, stem: str, shard_size: float) -> Layout:
     # The metadata's `format` is taken, so a tied tensor of that name is stored again.
     ties = {alias: name for alias, name in checkpoint.ties.items() if alias != "format"}
+    if stem == DIFFUSERS_WEIGHTS or any(name.startswith(UNET_IN_ONE_FILE) for name in checkpoint):
+        ties = {}  # the loaders of diffusion models expect every name to be stored
     shards = list(_shards({n: x for n, x in checkpoint.items() if n not in ties}, shard_size))
     files, places, weight_map = {}, {}, {}
     for number, tensors in enumerate(shards, 1):
         file = prefix + stem
         if len(shards) > 1:
-            file = f"{prefix}model-{number:05d}-of-{len(shards):05d}.safetensors"
+            file = f"{prefix}{Path(stem).stem}-{number:05d}-of-{len(shards):05d}.safetensors"
         aliases = {alias: name for alias, name in ties.items() if name in tensors}
         # A text that is a tensor's name would be read back as a tie.
         texts = {key: text for key, text in checkpoint.metadata.items() if text not in tensors}
@@ -123,7 +159,9 @@ def _with_true_dtype(checkpoint: Checkpoint) -> Json | None:
     config, dtype = copy.deepcopy(checkpoint.config), checkpoint.dtype
     if config is None or dtype not in RESULT_TYPES:
         return config
-    if "model_type" in config and "torch_dtype" not in config:
+    if is_of_diffusers(config):
+        config.pop(LOADED_FROM, None)
+    elif "model_type" in config and "torch_dtype" not in config:
         config.setdefault("dtype")
     nested = [part for part in config.values() if isinstance(part, dict) and "model_type" in part]
     for part in config, *nested:
@@ -146,9 +184,12 @@ def _shards(tensors: Mapping[str, LazyTensor], limit: float) -> Iterator[dict[st
 def foreign_entries(path: Path) -> list[str]:
     """What a folder holds that is no part of a saved model: everything, if it has no weights."""
     folder, entries = LocalFolder(path), sorted(os.listdir(path))
-    if not any(map(STANDARD_NAME.fullmatch, entries)):
+    components = side_files_of_components(folder) if PIPELINE in entries else {}
+    if not components and not any(map(STANDARD_NAME.fullmatch, entries)):
         return entries
-    config, known, subfolders = None, {*_ALSO_OF_A_MODEL, ".DS_Store"}, set()
+    config, known, subfolders = None, {*_ALSO_OF_A_MODEL, ".DS_Store"}, set(components)
+    for component, inner in components.items():
+        known.update(f"{component}/{name}" for name in inner)
     with suppress(InputError):  # a damaged model may be replaced too
         config = read_config(folder)
     with suppress(InputError):
