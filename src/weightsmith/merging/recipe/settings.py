@@ -10,6 +10,7 @@ from typing import Annotated, Any
 from pydantic import PlainValidator
 
 from weightsmith.diagnostics.errors import InputError, suggestion
+from weightsmith.merging.recipe.blocks import block_labels, names_block_of
 
 Scalar = bool | float | str
 
@@ -21,7 +22,7 @@ class FilteredValue:
     strays: tuple[str, ...] = ()  # keys that mean nothing
 
     def matches(self, name: str) -> bool:
-        return self.filter is None or self.filter in name
+        return self.filter is None or self.filter in name or names_block_of(self.filter, name)
 
     def at(self, position: float, interpolate: bool) -> Scalar:
         """The value at a position from 0, the first layer, to 1, the last."""
@@ -44,7 +45,25 @@ def parse_setting(value: Any) -> Setting:
     items = _as_list(value)
     if not any(isinstance(item, Mapping) for item in items):
         return Setting((FilteredValue(None, _gradient(items)),))
-    return Setting(tuple(map(_entry, items)))
+    entries: list[FilteredValue] = []
+    for item in items:
+        if isinstance(item, Mapping) and "blocks" in item and "value" not in item:
+            entries += _block_entries(item)
+        else:
+            entries.append(_entry(item))
+    return Setting(tuple(entries))
+
+
+def _block_entries(item: Mapping[str, Any]) -> list[FilteredValue]:
+    """A list of LoRA Block Weight is short for a filter for each block."""
+    if len(item) > 1:
+        raise InputError("An entry with `blocks` takes no other key. Begin a new entry with `-`.")
+    values = item["blocks"]
+    if isinstance(values, str):
+        values = values.split(",")
+    numbers = _gradient(_as_list(values))
+    pairs = zip(block_labels(len(numbers)), numbers, strict=True)
+    return [FilteredValue(label, (number,)) for label, number in pairs]
 
 
 def _entry(item: Any) -> FilteredValue:
