@@ -8,6 +8,7 @@ from functools import cache
 from typing import Protocol
 
 from weightsmith.diagnostics.errors import InputError, warn
+from weightsmith.weights.kernels.grids import Fit, Grid
 from weightsmith.weights.kernels.program import Kernel, Memory, Program
 from weightsmith.weights.tensor.dtypes import Array
 
@@ -30,6 +31,9 @@ class Backend(Protocol):
 
     def multiply(self, left: Array, right: Array, out: Array) -> None:
         """A float32 matrix product whose bits do not depend on how the rows are split."""
+
+    def fit_grid(self, grid: Grid, values: Array, weights: Array | None) -> Fit:
+        """Quantise float32 blocks, as `grids.fit_grid` does."""
 
 
 def default_backend() -> Backend:

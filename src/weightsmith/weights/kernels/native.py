@@ -12,6 +12,7 @@ from importlib.util import find_spec
 
 from weightsmith.runtime.spans.merges import charge_transfers
 from weightsmith.weights.kernels.chains import chain_of
+from weightsmith.weights.kernels.grids import Fit, Grid
 from weightsmith.weights.kernels.program import Kernel, Memory, Op, Program
 from weightsmith.weights.tensor.dtypes import Array
 
@@ -20,6 +21,7 @@ _TRANSFER_FAILED = -2
 _WORTH_A_CHAIN = 1 << 14  # elements; for fewer, recognising it takes longer than it saves
 
 
+@cache
 def native_backends() -> list[NativeBackend]:
     """The builds that this processor runs, fastest last. None if nothing was compiled."""
     spec = find_spec("weightsmith.weights.kernels._native")
@@ -27,10 +29,10 @@ def native_backends() -> list[NativeBackend]:
         return []
     try:
         library = ctypes.CDLL(spec.origin)
-    except OSError:
+        usable = INSTRUCTION_SETS[: library.best_instruction_set() + 1]
+        return [NativeBackend(library, name) for name in usable]
+    except (OSError, AttributeError):  # it was built for another machine, or from older sources
         return []
-    usable = INSTRUCTION_SETS[: library.best_instruction_set() + 1]
-    return [NativeBackend(library, name) for name in usable]
 
 
 class NativeBackend:
@@ -45,6 +47,9 @@ class NativeBackend:
         self._multiply = library[f"multiply_{name}"]
         self._multiply.argtypes = [c_void_p] * 3 + [c_int64] * 3
         self._multiply.restype = None
+        self._fit_grid = library[f"fit_grid_{name}"]
+        self._fit_grid.argtypes = [c_void_p]
+        self._fit_grid.restype = None
 
     def scratch_bytes(self, program: Program, room: int) -> int:
         return 4 * _register_stride(program) * (program.registers + 1)
@@ -110,6 +115,16 @@ class NativeBackend:
 
     def multiply(self, left: Array, right: Array, out: Array) -> None:
         self._multiply(_address(left), _address(right), _address(out), len(left), *right.shape)
+
+    def fit_grid(self, grid: Grid, values: Array, weights: Array | None) -> Fit:
+        fit = Fit.empty(grid, len(values))
+        margins = array("f", (margin for pair in grid.margins for margin in pair))
+        job = array("q", (grid.size, grid.sub_blocks, grid.lowest, grid.highest))  # `grid_job`
+        job.extend((grid.largest_scale, len(grid.margins), margins.buffer_info()[0]))
+        job.extend(map(_address, (*fit, values)))
+        job.extend((0 if weights is None else _address(weights), len(values)))
+        self._fit_grid(job.buffer_info()[0])
+        return fit
 
 
 def _register_stride(program: Program) -> int:

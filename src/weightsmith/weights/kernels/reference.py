@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from weightsmith.weights.kernels.grids import Fit, Grid, fit_grid
 from weightsmith.weights.kernels.program import (
     FORMATS,
     Instruction,
@@ -52,6 +53,9 @@ class NumpyBackend:
         for column, row in zip(left.T, self.placed(right), strict=True):
             total += column[:, None] * row
         out[...] = on_host(total)
+
+    def fit_grid(self, grid: Grid, values: Array, weights: Array | None) -> Fit:
+        return fit_grid(grid, values, weights)
 
     def _run(self, program: Program, memory: Memory, start: int, count: int) -> int:
         registers: dict[int, Array] = {}

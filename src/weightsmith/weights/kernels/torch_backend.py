@@ -13,6 +13,8 @@ from typing import Any
 import numpy as np
 
 from weightsmith.diagnostics.errors import requiring
+from weightsmith.weights.kernels.grids import Fit, Grid
+from weightsmith.weights.kernels.native import native_backends
 from weightsmith.weights.kernels.program import Memory, Program
 from weightsmith.weights.kernels.reference import NumpyBackend
 from weightsmith.weights.tensor.dtypes import Array, DType, decode
@@ -51,6 +53,12 @@ class TorchBackend(NumpyBackend):
     def multiply(self, left: Array, right: Array, out: Array) -> None:
         with self._own_stream():
             super().multiply(left, right, out)
+
+    def fit_grid(self, grid: Grid, values: Array, weights: Array | None) -> Fit:
+        """On the host, where the values are by now."""
+        if compiled := native_backends():
+            return compiled[-1].fit_grid(grid, values, weights)
+        return super().fit_grid(grid, values, weights)
 
     def _run(self, program: Program, memory: Memory, start: int, count: int) -> int:
         with self._own_stream():

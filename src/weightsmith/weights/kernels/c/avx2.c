@@ -11,6 +11,8 @@
     _mm_storeu_si128((__m128i *)(out), _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT))
 #define WIDEN_FLOATS(x, half) _mm256_cvtps_pd((half) ? _mm256_extractf128_ps(x, 1) : _mm256_castps256_ps128(x))
 #define MULTIPLY_ADD _mm256_fmadd_pd
+#define LOWER _mm256_min_ps
+#define HIGHER _mm256_max_ps
 
 /* For each set of lanes, their numbers in order. */
 static int lanes_in[256][8] __attribute__((aligned(32)));

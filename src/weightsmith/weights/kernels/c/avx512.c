@@ -11,6 +11,8 @@
     _mm256_storeu_si256((__m256i *)(out), _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT))
 #define WIDEN_FLOATS(x, half) _mm512_cvtps_pd((half) ? _mm512_extractf32x8_ps(x, 1) : _mm512_castps512_ps256(x))
 #define MULTIPLY_ADD _mm512_fmadd_pd
+#define LOWER _mm512_min_ps
+#define HIGHER _mm512_max_ps
 
 #define APPEND(end, set, values)                                                                   \
     _mm512_storeu_ps(end, _mm512_mask_compress_ps(values, set, values));                           \

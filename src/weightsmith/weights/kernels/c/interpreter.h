@@ -8,6 +8,7 @@
 #include "reductions.h"
 #include "products.h"
 #include "chains.h"
+#include "grids.h"
 
 /* `at` is the tile's place in the block and `start` in the tensor. Says if all was finite. */
 KERNEL int execute(const program *p, const instruction *step, int64_t start, int64_t at, int64_t n) {

@@ -7,6 +7,11 @@
 #define WIDEN_HALVES(in) (floats) vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8((const uint8_t *)(in))))
 #define NARROW_TO_HALVES(out, x) vst1_u8((uint8_t *)(out), vreinterpret_u8_f16(vcvt_f16_f32((float32x4_t)(x))))
 #endif
+#ifdef __x86_64__
+#include <xmmintrin.h>
+#define LOWER _mm_min_ps
+#define HIGHER _mm_max_ps
+#endif
 #define MULTIPLY_ADD(x, y, sum) ((x) * (y) + (sum))
 #include "interpreter.h"
 

@@ -18,6 +18,19 @@ typedef uint32_t loose_words __attribute__((vector_size(4 * LANES), aligned(1), 
 #define EACH_GROUP(i, n) for (int64_t i = 0; i < (n); i += GROUP * LANES)
 #define UNROLLED(k, count) _Pragma("GCC unroll 10") for (int k = 0; k < (count); k++)
 #define IN_GROUP(g) UNROLLED(g, GROUP)
+#define IN_LANES(lane) _Pragma("GCC unroll 16") for (int lane = 0; lane < LANES; lane++)
+
+/* Lanes of `x` and `y` in turn, from lane `i` on. GCC and Clang name the shuffle differently. */
+#define TURNS_4(i) (i), (i) + LANES, (i) + 1, (i) + 1 + LANES
+#define TURNS_8(i) TURNS_4(i), TURNS_4((i) + 2)
+#define TURNS_16(i) TURNS_8(i), TURNS_8((i) + 4)
+#define TURNS_OF(lanes, i) TURNS_##lanes(i)
+#define TURNS(lanes, i) TURNS_OF(lanes, i)
+#ifdef __clang__
+#define INTERLEAVED(x, y, i) __builtin_shufflevector(x, y, TURNS(LANES, i))
+#else
+#define INTERLEAVED(x, y, i) __builtin_shuffle(x, y, (ints){TURNS(LANES, i)})
+#endif
 
 KERNEL floats all(float value) { return value - (floats){0}; }
 KERNEL ints all_ints(int32_t value) { return value + (ints){0}; }
