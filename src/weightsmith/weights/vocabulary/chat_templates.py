@@ -76,7 +76,7 @@ def end_of_turn(template: str, tokens: Collection[str], special: Mapping[str, An
     """
     # Some formats write nothing after the last answer: the next speaker's token ends the turn.
     for turns in [_QUESTION, _ANSWER], [_QUESTION, _ANSWER, _FOLLOW_UP]:
-        text = _rendered(template, turns, special)
+        text = rendered(template, turns, special)
         if text is None:
             return next(
                 (end for end in COMMON_TURN_ENDS if end in template and end in tokens), None
@@ -98,7 +98,7 @@ def same_format(a: SideFiles, b: SideFiles) -> bool:
     chat = [_QUESTION, _ANSWER, _FOLLOW_UP]
     for turns in [_SYSTEM, *chat], chat:  # some templates refuse a system turn
         ours, theirs = (
-            _rendered(template, turns, special, prompt=True)
+            rendered(template, turns, special, prompt=True)
             for template, special in zip(templates, specials, strict=True)
         )
         if ours is not None and theirs is not None:
@@ -106,7 +106,7 @@ def same_format(a: SideFiles, b: SideFiles) -> bool:
     return False
 
 
-def _rendered(
+def rendered(
     template: str,
     turns: Sequence[tuple[str, str]],
     special: Mapping[str, Any],

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import json
 import re
+import struct
 from collections.abc import Iterator
 from typing import Any
 
@@ -22,6 +23,9 @@ _BATCHES = {
     b"[": re.compile(rb"(?:\s*+\[\s*+%s[^\]]*+\]\s*+,?){1,8192}+" % _STRING),
 }
 _CLOSING = re.compile(rb"\s*([}\]])")
+_MERGES = re.compile(rb'"merges"\s*:\s*(\[)')
+_PAIR = rb"\[\s*+%s\s*+,\s*+%s\s*+\]" % (_STRING, _STRING)
+_MERGE_BATCH = re.compile(rb"(?:\s*+(?:%s|%s)\s*+,?){1,8192}+" % (_STRING, _PAIR))
 
 
 def added_span(data: Bytes) -> tuple[int, int] | None:
@@ -54,26 +58,72 @@ def model_batches(data: Bytes) -> Iterator[tuple[list[str], list[int]]]:
         raise ValueError("it is cut short, or its `vocab` is damaged")
 
 
+def merge_batches(data: Bytes) -> Iterator[list[list[str]]]:
+    """The pairs that a BPE model merges, in order. Older files write each as one text."""
+    if not (merges := _MERGES.search(data)):
+        raise ValueError("it holds no `merges`")
+    position = merges.end()
+    while match := _MERGE_BATCH.match(data, position):
+        position = match.end()
+        entries = json.loads(b"[%s]" % match[0].removesuffix(b","))
+        yield [entry.split(" ") if isinstance(entry, str) else entry for entry in entries]
+
+
+def outline(data: Bytes) -> Any:
+    """A tokenizer.json, parsed with an empty `vocab` and no `merges`."""
+    model = _MODEL.search(data)
+    vocab = model and _VOCAB.search(data, model.end())
+    tables = []
+    if vocab:
+        tables.append(_span_of(_BATCHES[bytes(vocab[1])], data, vocab.end()))
+    if merges := _MERGES.search(data):
+        tables.append(_span_of(_MERGE_BATCH, data, merges.end()))
+    kept, position = bytearray(), 0
+    for start, end in sorted(tables):
+        kept += data[position:start]
+        position = end
+    return json.loads(kept + data[position:])
+
+
+def _span_of(batch: re.Pattern[bytes], data: Bytes, start: int) -> tuple[int, int]:
+    end = start
+    while match := batch.match(data, end):
+        end = match.end()
+    return start, end
+
+
 def sentence_pieces(data: Bytes) -> list[str]:
-    """The model is a protocol buffer whose field 1 repeats the pieces, each with its text in 1."""
-    pieces = [value for number, value in _fields(data) if number == 1]
-    return [dict(_fields(piece))[1].decode() for piece in pieces]
+    return [text for text, _, _ in scored_pieces(data)]
 
 
-def _fields(data: Bytes) -> Iterator[tuple[int, Bytes]]:
+def scored_pieces(data: Bytes) -> Iterator[tuple[str, float, int]]:
+    """The text, score and type of each piece, which the model's field 1 repeats."""
+    for number, value in fields(data):
+        if number == 1:
+            piece = dict(fields(value))
+            yield piece[1].decode(), float(piece.get(2, 0)), int(piece.get(3, 1))
+
+
+def fields(data: Bytes) -> Iterator[tuple[int, Any]]:
+    """Each field of a protocol buffer by its number: an integer, a float, or bytes."""
     position = 0
     while position < len(data):
         key, position = _varint(data, position)
         if key & 7 == 0:
-            _, position = _varint(data, position)
-        elif key & 7 == 2:
-            length, start = _varint(data, position)
-            position = start + length
-            yield key >> 3, data[start:position]
+            value, position = _varint(data, position)
+            yield key >> 3, value
+            continue
+        if key & 7 == 2:
+            length, position = _varint(data, position)
         else:
-            position += {1: 8, 5: 4}[key & 7]
-    if position > len(data):
-        raise ValueError("it is cut short")
+            length = {1: 8, 5: 4}[key & 7]
+        start, position = position, position + length
+        if position > len(data):
+            raise ValueError("it is cut short")
+        if key & 7 == 5:
+            yield key >> 3, struct.unpack_from("<f", data, start)[0]
+        else:
+            yield key >> 3, data[start:position]
 
 
 def _varint(data: Bytes, position: int) -> tuple[int, int]:
