@@ -75,6 +75,23 @@ def is_of_head(key: str) -> bool:
     return bool(_OF_HEADS.fullmatch(key))
 
 
+def is_language_part(config: Json, whole: Json) -> bool:
+    """Whether it describes just the language model of a multimodal model's config."""
+    kind = section(whole, "text_config").get("model_type")
+    if not kind or kind == whole.get("model_type") or kind != config.get("model_type"):
+        return False
+    return not section(config, "text_config") and not section(config, "vision_config")
+
+
+def comparable(a: Json, b: Json) -> tuple[Json, Json]:
+    """Two configs, of which only the language models count if one of them is no more than that."""
+    if is_language_part(a, b):
+        return a, section(b, "text_config")
+    if is_language_part(b, a):
+        return section(a, "text_config"), b
+    return a, b
+
+
 def behaviour_of(config: Json) -> Json:
     """Those that it states, and the defaults of the rest. Nested keys are joined by dots."""
     return _completed(config, {})
@@ -191,6 +208,7 @@ def _agree(ours: Any, theirs: Any) -> bool:
 
 def take_behaviour(config: Json, source: Json) -> None:
     """Give a config the source's settings, with the context length that its RoPE is meant for."""
+    config, source = comparable(config, source)
     for key in {**config, **source}:
         ours, theirs = config.get(key), source.get(key)
         if isinstance(ours, list) and isinstance(theirs, list) and len(ours) != len(theirs):

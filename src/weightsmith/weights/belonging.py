@@ -6,7 +6,7 @@ A recipe gets the same checks while it is planned, where it is known which tenso
 from __future__ import annotations
 
 from weightsmith.diagnostics.errors import listing
-from weightsmith.weights.behaviour import behaviour_of, differing, is_of_head
+from weightsmith.weights.behaviour import behaviour_of, comparable, differing, is_of_head
 from weightsmith.weights.checkpoint import Checkpoint
 from weightsmith.weights.io.formats.features import Features
 from weightsmith.weights.kinship import WeightSampler, compare_pairs, is_whole_model
@@ -27,7 +27,7 @@ def why_not_added(a: Checkpoint, b: Checkpoint) -> str | None:
 def other_settings(a: Checkpoint, b: Checkpoint) -> str | None:
     if not a.config or not b.config or a.config == b.config:
         return None
-    found = differing(behaviour_of(a.config), behaviour_of(b.config))
+    found = differing(*map(behaviour_of, comparable(a.config, b.config)))
     settings = [
         f"{key} is {ours!r:.40} and {theirs!r:.40}"
         for key, (ours, theirs) in found.items()

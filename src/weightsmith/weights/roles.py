@@ -29,7 +29,7 @@ _WITHIN_LAYER = re.compile(r"\.\d+\.\w+\.")
 _HEAD = _any_part(
     r"lm_head\w* embed_out proj_out output_layer final_logits_bias cls classifier pre_classifier "
     r"\w*classification_head\w* score qa_outputs vocab_transform vocab_projector vocab_layer_norm "
-    r"v_head ^heads? ^fc ^output ^decoder\.(?:weight|bias) \w+_predictions"
+    r"v_head lm_loss pred_layer ^heads? ^fc ^output ^decoder\.(?:weight|bias) \w+_predictions"
 )
 _PATTERNS = {
     Role.FINAL_NORM: _any_part(
@@ -37,23 +37,26 @@ _PATTERNS = {
         r"\w+_projection ^(?:\w+\.)?(?:norm|layer_?norm)\.(?:weight|bias) \d+_\w+/\w+"
     ),
     Role.EMBEDDING: _any_part(
-        r"\w*embed\w* wte wpe shared cls_token mask_token pre_layrnorm ln_pre conv[12] rotary_emb"
+        r"\w*embed\w* wte wpe shared cls_token mask_token pre_layrnorm ln_pre conv[12] rotary_emb "
+        r"^transformer\.w"
     ),
 }
 _TOKEN_EMBEDDING = re.compile(
     r"(?:^|\.)(?:embed_tokens|word_embeddings|wte|embed_in|tok_embeddings|token_embedding|shared"
-    r"|tokens_embed|backbone\.embeddings?)\.weight$"
+    r"|tokens_embed|word_embedding|backbone\.embeddings?|^transformer\.(?:w|embeddings))\.weight$"
 )
 _TABLE = re.compile(r"(?:^|\.)(?:(?!patch)\w*embed\w*|wpe)(?:\.weight)?$")
 _TOKEN_HEAD = re.compile(
     r"(?:^|\.)(?:lm_head|lm_head\.decoder|embed_out|proj_out|output_layer|vocab_projector"
-    r"|predictions|predictions\.decoder|generator_lm_head|^output|^decoder)\.(?:weight|bias)$"
+    r"|predictions|predictions\.decoder|generator_lm_head|lm_loss|pred_layer\.proj"
+    r"|^output|^decoder)\.(?:weight|bias)$"
 )
 # Models compute these again when they are built, and only some versions store them.
 _DERIVED = re.compile(
     r"(?:^|\.)(?:inv_freq|position_ids|token_type_ids|masked_bias|causal_mask"
     r"|relative_position_index)$"
 )
+_CLIPPING_LIMIT = re.compile(r"\.(?:in|out)put_(?:min|max)$")
 VISION_TOWERS = {"vision_tower", "vision_model", "visual", "vision_encoder"}
 
 
@@ -104,6 +107,11 @@ def token_embedding(names: Iterable[str]) -> str | None:
 def is_derived(name: str, tensor: LazyTensor) -> bool:
     is_mask = name.endswith(("attn.bias", "attention.bias")) and tensor.ndim == 4
     return is_mask or _DERIVED.search(name) is not None
+
+
+def is_clipping_limit(name: str, tensor: LazyTensor) -> bool:
+    """Whether it is a bound on a layer's values, which is infinite where there is none."""
+    return tensor.size == 1 and _CLIPPING_LIMIT.search(name) is not None
 
 
 def belongs_to_first_layer(name: str) -> bool:

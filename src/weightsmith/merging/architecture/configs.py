@@ -15,6 +15,7 @@ from weightsmith.merging.architecture.pooling import pooling_of
 from weightsmith.weights.behaviour import (
     OLD_KEYS,
     behaviour_of,
+    comparable,
     differing,
     is_of_head,
     rope_settings,
@@ -84,7 +85,7 @@ def clashes(a: Model, b: Model) -> Clashes:
         found.behaviour.append(_described(key, *pair))
     if not a.config or not b.config or a.config == b.config:
         return found
-    configs = {a: a.config, b: b.config}
+    configs = dict(zip((a, b), comparable(a.config, b.config), strict=True))
     if not all(section(config, "text_config") for config in configs.values()):
         # transformers 4 kept the language model's settings of Qwen-VL at the top.
         configs = {

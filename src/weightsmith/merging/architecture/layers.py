@@ -13,8 +13,11 @@ from weightsmith.weights.roles import is_vision
 
 _NUMBERED = re.compile(r"((?:[^.]*\.)*?)(0|[1-9][0-9]{0,5})\.(.+)", re.DOTALL)
 _COUNTS = "num_hidden_layers", "n_layer", "n_layers", "num_layers", "depth", "layers", "num_blocks"
-_ENCODER_COUNTS = "encoder_layers", "num_encoder_layers", "num_layers", "num_hidden_layers"
-_DECODER_COUNTS = "decoder_layers", "num_decoder_layers"
+_ONLY_ENCODER_COUNTS = "encoder_layers", "num_encoder_layers", "encoder_num_hidden_layers"
+_ENCODER_COUNTS = *_ONLY_ENCODER_COUNTS, "num_layers", "num_hidden_layers"
+_DECODER_COUNTS = "decoder_layers", "num_decoder_layers", "decoder_num_hidden_layers"
+# With no count, the depth is the length of one of these.
+_LAYER_LISTS = "layers_block_type", "layer_types", "hybrid_override_pattern"
 
 
 class InLayer(NamedTuple):
@@ -69,6 +72,11 @@ def _count_places(prefix: str, config: Json) -> tuple[list[str], tuple[str, ...]
     if any(part.startswith("audio") for part in parts) and "audio_config" in config:
         return ["audio_config"], (*_COUNTS, *_ENCODER_COUNTS)
     if not config.get("is_encoder_decoder"):
+        # One half of an encoder-decoder, such as BartForCausalLM, keeps the config of the whole.
+        if "decoder" in parts and config.keys() & _DECODER_COUNTS:
+            return sections, _DECODER_COUNTS
+        if "encoder" in parts and config.keys() & _ONLY_ENCODER_COUNTS:
+            return sections, _ENCODER_COUNTS
         return sections, _COUNTS
     side = "decoder" if "decoder" in parts else "encoder"
     if section(config, side):
@@ -76,6 +84,16 @@ def _count_places(prefix: str, config: Json) -> tuple[list[str], tuple[str, ...]
     if side == "decoder":
         return sections, _DECODER_COUNTS
     return sections, _ENCODER_COUNTS
+
+
+def _counting_lists(
+    config: Json, sections: list[str], keys: tuple[str, ...], stored: int
+) -> list[tuple[str, str]]:
+    """Only at the top, as a nested config that has no count has the default one."""
+    if "" not in sections or config.keys() & keys:
+        return []
+    lists = [key for key in _LAYER_LISTS if isinstance(config.get(key), list | str)]
+    return [("", key) for key in lists if len(config[key]) == stored]
 
 
 def _stack(prefix: str, stored: int, config: Json) -> Stack:
@@ -92,6 +110,7 @@ def _stack(prefix: str, stored: int, config: Json) -> Stack:
             if type(value) is int and stored in (value, value + extra):
                 counts.append((name, key))
                 depth = value
+    counts = counts or _counting_lists(config, sections, keys, stored)
     # A config may leave out a count that has its default.
     values = section(config, sections[0])
     if not counts and keys == _DECODER_COUNTS and config.get("num_layers") == stored:

@@ -9,6 +9,7 @@ from functools import cached_property
 from weightsmith.diagnostics.findings import Findings
 from weightsmith.merging.architecture.layers import Stack, find_stacks
 from weightsmith.weights.checkpoint import Checkpoint
+from weightsmith.weights.interop.layouts import in_layout_of
 from weightsmith.weights.io.formats.side_files import Json, section
 from weightsmith.weights.naming import match_names
 
@@ -34,8 +35,9 @@ class Model:
 
 
 def align_names(models: Iterable[Model], reference: Model, findings: Findings) -> None:
-    """Give each model's tensors the names that they have in the reference."""
+    """Give each model's tensors the names and the layout that they have in the reference."""
     for model in models:
+        _align_layout(model, reference, findings)
         renamed = match_names(model.tensors, reference.tensors)
         if not renamed:
             continue
@@ -47,6 +49,17 @@ def align_names(models: Iterable[Model], reference: Model, findings: Findings) -
         findings.note(
             f"{model.name} and {reference.name} differ in the prefix or spelling of "
             f"{len(renamed)} tensor names, so {old} is read as {new}, and so on."
+        )
+
+
+def _align_layout(model: Model, reference: Model, findings: Findings) -> None:
+    shapes = {name: tensor.shape for name, tensor in reference.tensors.items()}
+    before = model.tensors
+    model.tensors = in_layout_of(before, shapes, [model.config, reference.config])
+    if changed := [name for name in before if name not in model.tensors]:
+        findings.note(
+            f"{model.name} and {reference.name} store tensors such as {changed[0]} in different "
+            f"layouts, which transformers reads alike. The result has that of {reference.name}."
         )
 
 

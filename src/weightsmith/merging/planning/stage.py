@@ -10,12 +10,12 @@ from weightsmith.diagnostics import codes
 from weightsmith.diagnostics.errors import counted
 from weightsmith.diagnostics.findings import Findings
 from weightsmith.merging.architecture.configs import ConfigCheck
-from weightsmith.merging.architecture.experts import match_expert_layouts
 from weightsmith.merging.architecture.fitting import check_fit
 from weightsmith.merging.architecture.heads import Heads
 from weightsmith.merging.architecture.model import Model, align_names
 from weightsmith.merging.architecture.pooling import with_modules_of
 from weightsmith.merging.architecture.settings import check_settings, with_features, with_true_sizes
+from weightsmith.merging.architecture.text_only import fit_text_only
 from weightsmith.merging.architecture.ties import settle_ties, share_ties
 from weightsmith.merging.planning.jobs import plan_jobs
 from weightsmith.merging.planning.parameters import Resolver
@@ -178,7 +178,7 @@ def _fit_together(
         with findings.collecting(stage.document.where("merge_method")):
             head_model = heads.choose(inputs.reference_model, inputs.base)
     align_names(inputs.everyone, head_model, findings)
-    match_expert_layouts(inputs.everyone, head_model, findings)
+    fit_text_only(inputs.merged, inputs.reference_model, head_model, findings)
     inputs.headed = heads.keep_only(head_model, named is not None, findings)
     if config:
         heads.describe_in(config, head_model, inputs.reference_model, named is not None)

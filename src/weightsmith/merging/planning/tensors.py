@@ -30,6 +30,7 @@ from weightsmith.merging.recipe.references import Reference
 from weightsmith.merging.segments import LayerSource, Segment, TensorJob
 from weightsmith.merging.stage_inputs import StageInputs
 from weightsmith.merging.statistics import Statistic, read_statistics
+from weightsmith.weights.behaviour import is_language_part
 from weightsmith.weights.engine.expressions import Deferred, Expression
 from weightsmith.weights.engine.statistics import count_nonzero
 from weightsmith.weights.engine.steps import clamp, mean, rounded, typed
@@ -37,7 +38,7 @@ from weightsmith.weights.engine.whole import Cost
 from weightsmith.weights.interop.adapters.names import conv1d_weights
 from weightsmith.weights.loading import load
 from weightsmith.weights.naming import core_name
-from weightsmith.weights.roles import Role, is_derived, is_token_head, role_of
+from weightsmith.weights.roles import Role, is_clipping_limit, is_derived, is_token_head, role_of
 from weightsmith.weights.tensor.dtypes import DType, promote
 from weightsmith.weights.tensor.lazy import LazyTensor
 from weightsmith.weights.tensor.structure import View
@@ -113,6 +114,9 @@ class TensorMaker:
             return PlannedTensor(job.name, None)
         if not present[lead].dtype.is_float or not present[lead].size or derived:
             return self._copy_constant(job, lead, present)
+        is_limit = is_clipping_limit(job.name, present[lead]) and len(present) == len(names)
+        if is_limit and all(self._equal(present[lead], other) for other in present.values()):
+            return self._copy(job, lead.model, names[lead], "not a weight")
         return self._merge(job, segment, lead, present)
 
     def report_unused(self) -> None:
@@ -287,6 +291,8 @@ class TensorMaker:
                 )
             elif of_task and model not in self._inputs.headed:
                 self._findings.note(f"The head is {action}.", job.name, code=codes.HEAD_CHOSEN)
+            elif is_language_part(model.config, self._inputs.reference_model.config):
+                self._findings.note(f"{model.name} is text-only, so the rest is {action}.", name)
             else:
                 self._findings.warning(
                     f"{model.name} lacks some tensors, so they are {action}.", name

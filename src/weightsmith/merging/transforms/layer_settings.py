@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import math
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -17,11 +19,13 @@ Origins = Sequence[tuple[Model, int]]  # for each output layer, a layer that it 
 _Kind = frozenset[tuple[str, Shape]]
 
 _LAYER_NUMBERS = re.compile(
-    r"(mlp_only|cross_attention|moe|dense|full_attention)_layers|\w*layer_(ids|idx|indices)"
+    r"(mlp_only|cross_attention|moe|dense|full_attention|index)_layers|\w*layer_(ids|idx|indices)"
     r"|\w*_(idxs|indexes)"
 )
-_LIKELY_PER_LAYER = re.compile(r"layer|type|pattern|block|heads|intermediate|window|experts")
-_LEADING_DENSE = ("first_k_dense_replace", "num_dense_layers")
+_LIKELY_PER_LAYER = re.compile(
+    r"layer|type|pattern|block|heads|intermediate|window|experts|limits|theta|rotary"
+)
+_LEADING_DENSE = ("first_k_dense_replace", "num_dense_layers", "moe_layer_start_index")
 _BOUND_TO_PLACES = ("hidden_size_per_layer_input", "num_kv_shared_layers")
 # Keys that make every n-th layer special, and the list that overrides each.
 _PERIODS = {
@@ -30,6 +34,7 @@ _PERIODS = {
     "decoder_sparse_step": "",
     "encoder_sparse_step": "",
     "moe_layer_freq": "",
+    "moe_layer_interval": "",
     "interleave_moe_layer_step": "moe_layers",
     "no_rope_layer_interval": "no_rope_layers",
     "global_attn_every_n_layers": "layer_types",
@@ -54,7 +59,9 @@ def restack(config: Json, reference: Model, stack: Stack, origins: Origins) -> N
                 for entries, entry in zip(said, by_layer, strict=True):
                     entries.append(entry)
     for name, key in stack.counts:
-        section(config, name)[key] = len(origins)
+        values = section(config, name)
+        if not isinstance(values.get(key), list | str):  # which is rewritten above
+            values[key] = len(origins)
     _check_layers(reference, stack, origins, said)
 
 
@@ -77,6 +84,13 @@ def _relist(values: Json, name: str, stack: Stack, origins: Origins) -> Iterator
             entries = [each[min(number, len(each) - 1)] for each, number in theirs if each]
             values[key] = "".join(entries) if isinstance(value, str) else entries
             yield value
+        elif key == "per_layer_config" and isinstance(value, dict):
+            entries = [_override(overrides, number) for overrides, number in theirs]
+            values[key] = {str(i): entry for i, entry in enumerate(entries) if entry}
+            yield [_override(value, number) for number in old]
+        elif key == "scale_depth" and isinstance(value, int | float):
+            # MiniCPM divides this by the root of its depth, and each layer needs the old quotient.
+            values[key] = value * math.sqrt(len(origins) / stack.depth)
         elif type(value) is not int or value < 1:
             continue
         elif key in _LEADING_DENSE:
@@ -104,22 +118,42 @@ def _relist(values: Json, name: str, stack: Stack, origins: Origins) -> Iterator
             )
     if "attention_types" in values and isinstance(values.get("attention_layers"), list):
         values["attention_types"] = [[values["attention_layers"], 1]]
+    kinds = values.get("layer_types") or ["full_attention"]
+    if str(values.get("model_type")).startswith("gemma4") and kinds[-1] != "full_attention":
+        raise InputError(
+            "transformers gives the last layer of Gemma 4 full attention, whatever the config "
+            "says. End the last slice with such a layer."
+        )
+
+
+def _override(per_layer_config: Json, number: int) -> Json | None:
+    """Its keys are layer numbers, which may be padded with zeros."""
+    for key, settings in per_layer_config.items():
+        if key.isdecimal() and int(key) == number:
+            return copy.copy(settings)
+    return None
 
 
 def _is_per_layer(key: str, value: Any, depth: int) -> bool:
     if isinstance(value, str):
         return len(value) == depth and key.endswith("pattern")
-    if not isinstance(value, list) or len(value) != depth or re.search("token|architectures", key):
+    if (
+        not isinstance(value, list)
+        or len(value) != depth
+        or re.search("token|architectures|^mtp_", key)
+    ):
         return False
     # In a shallow model, any list may have that length by chance.
     return key != "attention_types" and (depth >= 6 or _LIKELY_PER_LAYER.search(key) is not None)
 
 
 def _explicit(values: Json, model: Model | None, stack: Stack) -> Json:
-    """The config with the `layer_types` that older ones only imply."""
+    """The config with the kind of each layer, which some only imply."""
     depth = stack.depth
     if model and stack.prefix in model.stacks:
         depth = model.stacks[stack.prefix].depth
+    if values.get("model_type") == "recurrent_gemma" and values.get("block_types"):
+        return {**values, "block_types": (values["block_types"] * depth)[:depth]}  # it repeats
     period = values.get("sliding_window_pattern") or values.get("full_attention_interval")
     period = period or {"gemma2": 2, "gemma3_text": 6}.get(str(values.get("model_type")))
     if values.get("layer_types"):

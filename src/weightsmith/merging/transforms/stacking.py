@@ -21,7 +21,9 @@ from weightsmith.merging.segments import (
 )
 from weightsmith.merging.stage_inputs import StageInputs
 from weightsmith.merging.transforms.layer_settings import Origins, restack
+from weightsmith.merging.transforms.places import why_places_matter
 from weightsmith.merging.transforms.transform import Draft, Transform
+from weightsmith.weights.io.formats.side_files import section
 from weightsmith.weights.roles import (
     Role,
     belongs_to_first_layer,
@@ -73,7 +75,21 @@ class LayerStacking(Transform):
         for stack, origins in self._origins:
             draft.changed_stacks.add(stack.prefix)
             with self._findings.collecting(self._where("slices")):
+                self._check_places(stack, origins)
                 restack(draft.config, self._inputs.reference_model, stack, origins)
+
+    def _check_places(self, stack: Stack, origins: Origins) -> None:
+        reference = self._inputs.reference_model
+        nested = stack.counts[0][0] if stack.counts else ""
+        reason = why_places_matter(section(reference.config, nested))
+        if reason is None or all(old == new for new, (_, old) in enumerate(origins)):
+            return
+        problem = f"A layer of {reference.name} computes something else in another place: {reason}."
+        if not self._recipe.allow_crimes:
+            raise InputError(
+                f"{problem} Keep every layer at its own number, or pass --allow-crimes."
+            )
+        self._findings.warning(problem)
 
     def _main_stack(self, scope: ModuleScope) -> Stack:
         reference = self._inputs.reference_model
