@@ -10,6 +10,7 @@ from weightsmith.merging.architecture.layers import in_layer
 from weightsmith.merging.architecture.model import Model
 from weightsmith.merging.architecture.modules import module_of
 from weightsmith.merging.recipe import schema
+from weightsmith.merging.recipe.blocks import block_positions
 from weightsmith.merging.recipe.reading import RecipeStage
 from weightsmith.merging.segments import (
     Level,
@@ -83,10 +84,13 @@ def _jobs_by_name(
         models.insert(0, reference)
     prefixes = dict.fromkeys(place.stack for place in map(in_layer, scope.names) if place)
     depths = {prefix: _common_depth(stage, scope, models, prefix) for prefix in prefixes}
+    of_blocks = block_positions(scope.names)
     jobs: list[TensorJob] = []
     for name in scope.names:
         place, position = in_layer(name), 0.0
-        if place and place.number < depths[place.stack]:
+        if name in of_blocks:
+            position = of_blocks[name]
+        elif place and place.number < depths[place.stack]:
             position = gradient_position(place.number, depths[place.stack])
         jobs += unmoved_jobs([name], segment, reference, position)
     return jobs

@@ -14,6 +14,7 @@ from weightsmith.diagnostics.errors import suggestion
 from weightsmith.diagnostics.findings import Findings
 from weightsmith.merging.methods import METHODS
 from weightsmith.merging.methods.method import BuiltinMethod, Method, needs_of
+from weightsmith.merging.recipe.blocks import is_block_label
 from weightsmith.merging.recipe.reading import RecipeStage, parts
 from weightsmith.merging.recipe.schema import ModelEntry
 from weightsmith.merging.recipe.settings import FilteredValue
@@ -155,6 +156,10 @@ class Resolver:
                     where = self._where(*keys, "parameters")
                     self._findings.warning(f"{where}: Parameters on the base model are ignored.")
                     continue
+                # A list of block weights also has the blocks that these models lack.
+                listed = {entry for entry in setting.entries if is_block_label(entry.filter)}
+                if listed & self._used:
+                    self._used |= listed
                 for number, entry in enumerate(setting.entries):
                     where = self._where(*keys, "parameters", key, number)
                     if entry.filter is not None and entry not in self._used:

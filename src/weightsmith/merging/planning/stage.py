@@ -20,6 +20,7 @@ from weightsmith.merging.architecture.ties import settle_ties, share_ties
 from weightsmith.merging.planning.jobs import plan_jobs
 from weightsmith.merging.planning.parameters import Resolver
 from weightsmith.merging.planning.tensors import PlannedTensor, TensorMaker
+from weightsmith.merging.recipe.blocks import block_positions
 from weightsmith.merging.recipe.reading import RecipeStage
 from weightsmith.merging.recipe.references import Reference
 from weightsmith.merging.stage_inputs import StageInputs
@@ -28,6 +29,7 @@ from weightsmith.merging.transforms.transform import Draft, Transform
 from weightsmith.merging.transforms.vocabulary import VocabularyAlignment
 from weightsmith.weights.behaviour import take_behaviour
 from weightsmith.weights.checkpoint import Checkpoint
+from weightsmith.weights.io.formats.components import is_pipeline
 from weightsmith.weights.io.formats.metadata import combined
 from weightsmith.weights.io.formats.side_files import MODULES, Json
 from weightsmith.weights.roles import role_of
@@ -59,7 +61,7 @@ def plan_stage(
     for transform in transforms:
         transform.fit_inputs()
     jobs = plan_jobs(stage, inputs, head_model, transforms, findings)
-    resolver = Resolver(stage, layered=bool(config), findings=findings)
+    resolver = Resolver(stage, layered=_has_gradients(config, inputs), findings=findings)
     maker = TensorMaker(stage, inputs, resolver, equal, findings)
     outcomes = [maker.make(job) for job in jobs]
     tensors = {outcome.name: outcome.tensor for outcome in outcomes if outcome.tensor is not None}
@@ -91,6 +93,14 @@ def plan_stage(
         metadata=combined(model.checkpoint.metadata for model in inputs.merged),
     )
     return StagePlan(stage, inputs, outcomes, checkpoint)
+
+
+def _has_gradients(config: Json, inputs: StageInputs) -> bool:
+    """Bare weight files have none, as in mergekit. Diffusion models with adapters are not bare."""
+    if config or is_pipeline(inputs.reference_model.checkpoint):
+        return True
+    adapted = [model for model in inputs.merged if model.checkpoint.under is not None]
+    return bool(adapted and block_positions(adapted[0].tensors))
 
 
 def _reconcile(
