@@ -24,6 +24,7 @@ from weightsmith.merging.recipe.blocks import block_positions
 from weightsmith.merging.recipe.reading import RecipeStage
 from weightsmith.merging.recipe.references import Reference
 from weightsmith.merging.stage_inputs import StageInputs
+from weightsmith.merging.transforms.diffusion import DiffusionParts
 from weightsmith.merging.transforms.stacking import LayerStacking
 from weightsmith.merging.transforms.transform import Draft, Transform
 from weightsmith.merging.transforms.vocabulary import VocabularyAlignment
@@ -35,7 +36,7 @@ from weightsmith.weights.io.formats.side_files import MODULES, Json
 from weightsmith.weights.roles import role_of
 from weightsmith.weights.tensor.lazy import LazyTensor
 
-TRANSFORMS: Sequence[type[Transform]] = (VocabularyAlignment, LayerStacking)
+TRANSFORMS: Sequence[type[Transform]] = (DiffusionParts, VocabularyAlignment, LayerStacking)
 
 
 @dataclass(frozen=True)
