@@ -56,7 +56,6 @@ _DERIVED = re.compile(
     r"(?:^|\.)(?:inv_freq|position_ids|token_type_ids|masked_bias|causal_mask"
     r"|relative_position_index)$"
 )
-_CLIPPING_LIMIT = re.compile(r"\.(?:in|out)put_(?:min|max)$")
 VISION_TOWERS = {"vision_tower", "vision_model", "visual", "vision_encoder"}
 
 
@@ -107,11 +106,6 @@ def token_embedding(names: Iterable[str]) -> str | None:
 def is_derived(name: str, tensor: LazyTensor) -> bool:
     is_mask = name.endswith(("attn.bias", "attention.bias")) and tensor.ndim == 4
     return is_mask or _DERIVED.search(name) is not None
-
-
-def is_clipping_limit(name: str, tensor: LazyTensor) -> bool:
-    """Whether it is a bound on a layer's values, which is infinite where there is none."""
-    return tensor.size == 1 and _CLIPPING_LIMIT.search(name) is not None
 
 
 def belongs_to_first_layer(name: str) -> bool:

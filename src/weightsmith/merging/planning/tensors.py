@@ -38,7 +38,7 @@ from weightsmith.weights.engine.whole import Cost
 from weightsmith.weights.interop.adapters.names import conv1d_weights
 from weightsmith.weights.loading import load
 from weightsmith.weights.naming import core_name
-from weightsmith.weights.roles import Role, is_clipping_limit, is_derived, is_token_head, role_of
+from weightsmith.weights.roles import Role, is_derived, is_token_head, role_of
 from weightsmith.weights.tensor.dtypes import DType, promote
 from weightsmith.weights.tensor.lazy import LazyTensor
 from weightsmith.weights.tensor.structure import View
@@ -114,9 +114,6 @@ class TensorMaker:
             return PlannedTensor(job.name, None)
         if not present[lead].dtype.is_float or not present[lead].size or derived:
             return self._copy_constant(job, lead, present)
-        is_limit = is_clipping_limit(job.name, present[lead]) and len(present) == len(names)
-        if is_limit and all(self._equal(present[lead], other) for other in present.values()):
-            return self._copy(job, lead.model, names[lead], "not a weight")
         return self._merge(job, segment, lead, present)
 
     def report_unused(self) -> None:

@@ -23,7 +23,7 @@ _LAYER_NUMBERS = re.compile(
     r"|\w*_(idxs|indexes)"
 )
 _LIKELY_PER_LAYER = re.compile(
-    r"layer|type|pattern|block|heads|intermediate|window|experts|limits|theta|rotary"
+    r"layer|type|pattern|block|heads|intermediate|window|experts|limit|theta|rotary"
 )
 _LEADING_DENSE = ("first_k_dense_replace", "num_dense_layers", "moe_layer_start_index")
 _BOUND_TO_PLACES = ("hidden_size_per_layer_input", "num_kv_shared_layers")
