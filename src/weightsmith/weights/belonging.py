@@ -6,6 +6,7 @@ A recipe gets the same checks while it is planned, where it is known which tenso
 from __future__ import annotations
 
 from weightsmith.diagnostics.errors import listing
+from weightsmith.weights import diffusion
 from weightsmith.weights.behaviour import behaviour_of, comparable, differing, is_of_head
 from weightsmith.weights.checkpoint import Checkpoint
 from weightsmith.weights.io.formats.features import Features
@@ -25,6 +26,8 @@ def why_not_added(a: Checkpoint, b: Checkpoint) -> str | None:
 
 
 def other_settings(a: Checkpoint, b: Checkpoint) -> str | None:
+    if of_diffusion := diffusion.differences(a, b):
+        return f"The settings of {a.name} and {b.name} differ: {listing(of_diffusion)}."
     if not a.config or not b.config or a.config == b.config:
         return None
     found = differing(*map(behaviour_of, comparable(a.config, b.config)))

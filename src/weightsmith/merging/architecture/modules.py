@@ -3,6 +3,7 @@
 from collections.abc import Collection
 
 from weightsmith.merging.architecture.model import Model
+from weightsmith.weights.diffusion import may_lack
 from weightsmith.weights.naming import core_name
 from weightsmith.weights.roles import VISION_TOWERS, is_token_head, is_vision
 
@@ -34,7 +35,7 @@ def module_of(name: str, modules: Collection[str]) -> str | None:
 def must_have_tower(model: Model, name: str) -> bool:
     """Whether its config describes the tower of a tensor that it lacks, or it has none to tell."""
     if not model.config:
-        return True
+        return not may_lack(model.checkpoint, name)
     leading = set(core_name(name).split(".")[:2])
     if is_vision(name) or leading & _PROJECTOR:
         return "vision_config" in model.config
