@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from weightsmith.diagnostics.errors import InputError
 from weightsmith.runtime.fs.files import File
 from weightsmith.weights.checkpoint import Checkpoint
 from weightsmith.weights.io.formats.format import Layout, OneFileFormat, OutputOptions
@@ -20,7 +19,13 @@ class GgufFormat(OneFileFormat):
         return [f"{out.stem}.Modelfile"]
 
     def read(self, file: File) -> Checkpoint:
-        raise InputError(f"{file.label} is in the GGUF format, which cannot be read.")
+        from weightsmith.weights.gguf.parts import read_stored
+        from weightsmith.weights.gguf.reading import read_model
+
+        return read_model(file, read_stored(file))
 
     def layout(self, checkpoint: Checkpoint, out: Path, options: OutputOptions) -> Layout:
-        raise InputError(f"{out} cannot be written in the GGUF format.")
+        from weightsmith.weights.gguf.writing import model_layout
+
+        (modelfile_name,) = self.companions(out)
+        return model_layout(checkpoint, out, modelfile_name, options)
