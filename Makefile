@@ -52,6 +52,7 @@ demo: .venv/installed
 docs: .venv/installed
 	$(BIN)/python docs/generate_methods.py > docs/methods.md
 	$(BIN)/python docs/generate_config_defaults.py > src/weightsmith/weights/config_defaults.json
+	$(BIN)/python docs/generate_conversions.py > src/weightsmith/weights/interop/conversions.json
 	$(BIN)/weightsmith list --schema > src/weightsmith/training/config.schema.json
 	$(BIN)/mkdocs build --strict
 

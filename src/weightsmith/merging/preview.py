@@ -23,12 +23,17 @@ from weightsmith.weights.io.registry import output_format
 from weightsmith.weights.naming import natural_order
 
 
-def preview(plan: Plan, out: Path, options: OutputOptions) -> list[str]:
+def stage_tables(plan: Plan) -> list[str]:
     lines = []
     for stage in plan.stages:
         for section in _models, _coefficients, _exceptions, _configs:
             if found := list(section(stage)):
                 lines += [*found, ""]
+    return lines
+
+
+def preview(plan: Plan, out: Path, options: OutputOptions) -> list[str]:
+    lines = stage_tables(plan)
     layout = output_format(out).layout(plan.checkpoint, out, options)
     elements = sum(place.tensor.size for place in layout.places.values())
     guess = estimate(plan)
