@@ -144,7 +144,7 @@ def test_mistaken_sources(sharded, tmp_path):
         (tmp_path, "holds no weights"),
         ([1], "Cannot load a list"),
         ({"a": 1.0}, "a: It is a float"),
-        ({"a": torch.ones(1, dtype=torch.complex64)}, "a: .*complex64"),
+        ({"a": torch.ones(1, dtype=torch.complex128)}, "a: .*complex128"),
         (torch.nn.Linear(2, 2, device="meta"), "weight: .*meta device"),
     ]:
         with pytest.raises(ws.InputError, match=message):

@@ -177,8 +177,7 @@ def wrapping():
     ("make", "reason"),
     [
         (lambda: torch.quantize_per_tensor(W, 0.1, 0, torch.qint8), "quantised"),
-        (lambda: W.to(torch.complex64), "complex64"),
-        (lambda: W.to(torch.float8_e5m2fnuz), "float8_e5m2fnuz"),
+        (lambda: W.to(torch.complex128), "complex128"),
         (lambda: W.to("meta"), "meta device"),
         (lambda: W._neg_view(), "resolve_neg"),
         (lambda: W.to_sparse_bsr((2, 2)), "to_dense"),
@@ -199,7 +198,7 @@ def test_no_weight_is_dropped_in_silence(load, capsys, make, reason):
 def test_a_training_checkpoint_gives_its_weights_and_runs_nothing(load, tmp_path):
     model = torch.nn.Sequential(torch.nn.Linear(2, 3), torch.nn.BatchNorm1d(3))
     checkpoint = {
-        "optimizer_states": [{"state": {0: {"exp_avg": W.to(torch.complex64)}}}],
+        "optimizer_states": [{"state": {0: {"exp_avg": W.to(torch.complex128)}}}],
         "state_dict": model.state_dict(),
         "loss": torch.tensor(0.5),
         "rng_state": torch.get_rng_state(),

@@ -14,7 +14,7 @@ from weightsmith.weights.io.locations import Location
 from weightsmith.weights.io.stored import open_stored
 from weightsmith.weights.tensor.dtypes import DType
 
-DTYPES = [getattr(torch, dtype.name) for dtype in DType]
+DTYPES = [getattr(torch, dtype.name) for dtype in DType if dtype.bits >= 8]
 
 
 @pytest.fixture(scope="module")
@@ -109,6 +109,6 @@ def test_damaged_files(path, message):
 
 
 def test_an_unknown_type_is_not_called_damage(path):
-    path.write_bytes(framed({"a": entry(0, 8, dtype="C64")}, bytes(8)))
-    with pytest.raises(ws.InputError, match=r"safetensors: a has the type 'C64'"):
+    path.write_bytes(framed({"a": entry(0, 8, dtype="C99")}, bytes(8)))
+    with pytest.raises(ws.InputError, match=r"safetensors: a has the type 'C99'"):
         ws.load(path)

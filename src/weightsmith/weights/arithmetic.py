@@ -75,7 +75,7 @@ def multiply(a: Any, b: Any, *, keys: str = "strict", **options: Unpack[Options]
         a, b = b, a
     if _is_number(b):
         return combine(lambda x: x * _number(b), [a], keys, options, [_number(b) < 0])
-    return combine(steps.multiply, [a, b], keys, options, is_sum=False)
+    return combine(steps.multiply, [a, b], keys, options, is_sum=False, is_linear=False)
 
 
 def divide(a: Any, divisor: float, **options: Unpack[Options]) -> Any:
@@ -85,7 +85,9 @@ def divide(a: Any, divisor: float, **options: Unpack[Options]) -> Any:
 
 
 def power(a: Any, exponent: float, **options: Unpack[Options]) -> Any:
-    return combine(lambda x: steps.power(x, _number(exponent)), [a], "strict", options)
+    return combine(
+        lambda x: steps.power(x, _number(exponent)), [a], "strict", options, is_linear=False
+    )
 
 
 def total(models: Iterable[Any], *, keys: str = "strict", **options: Unpack[Options]) -> Any:
@@ -284,9 +286,11 @@ def _binary(
     subtracts: bool = False,
 ) -> Any:
     if _is_number(a):
-        return combine(
-            lambda y: step(steps.constant(_number(a), y), y), [b], keys, options, [subtracts]
-        )
+
+        def from_number(y: LazyTensor) -> LazyTensor:
+            return step(steps.constant(_number(a), y), y)
+
+        return combine(from_number, [b], keys, options, [subtracts], is_linear=not _number(a))
     if _is_number(b):
-        return combine(lambda x: step(x, _number(b)), [a], keys, options)
+        return combine(lambda x: step(x, _number(b)), [a], keys, options, is_linear=not _number(b))
     return combine(step, [a, b], keys, options, [False, subtracts])

@@ -19,8 +19,9 @@ from weightsmith.weights.io.formats.side_files import with_setting
 from weightsmith.weights.loading import load
 from weightsmith.weights.operands import check_operands, described
 from weightsmith.weights.roles import is_head_weight, ties_embeddings, token_embedding
-from weightsmith.weights.tensor.dtypes import parse_result_dtype
+from weightsmith.weights.tensor.dtypes import DType, parse_result_dtype
 from weightsmith.weights.tensor.lazy import LazyTensor
+from weightsmith.weights.tensor.recoding import ComplexNumbers, RealPairs
 from weightsmith.weights.tensor.wrapping import is_module, lazy_tensors
 
 
@@ -42,7 +43,7 @@ def _groups(checkpoints: Sequence[Checkpoint], keys: str) -> dict[str, tuple[Laz
         if "quantization_config" in (checkpoint.config or {}):
             raise InputError(
                 f"{checkpoint.name} is quantised, so its numbers are codes and not weights. "
-                "For FP8, ws.merge('passthrough', [model]) gives the weights."
+                "ws.merge('passthrough', [model]) gives the weights, if it can decode them."
             )
     return matched(checkpoints, shared)
 
@@ -54,8 +55,12 @@ def combine(
     options: Mapping[str, Any],
     subtracted: Sequence[bool] = (),
     is_sum: bool = True,
+    is_linear: bool = True,
 ) -> Any:
-    """`subtracted` tells for each operand whether it has a negative sign in the result."""
+    """`subtracted` tells for each operand whether it has a negative sign in the result.
+
+    `is_linear` says that the step only adds its operands up, each times some real number.
+    """
     if unknown := options.keys() - Options.__optional_keys__:
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     dtype = None
@@ -71,7 +76,9 @@ def combine(
             _check_belonging(checkpoints)
     results = {}  # by operands, so that what is tied in all of them stays tied
     for xs in dict.fromkeys(groups.values()):
-        if not xs[0].dtype.is_float:
+        if xs[0].dtype is DType.complex64:
+            results[xs] = _on_complex(step, xs, is_linear)
+        elif not xs[0].dtype.is_float:
             results[xs] = xs[0]
         elif dtype:
             results[xs] = steps.rounded(step(*xs), dtype)
@@ -92,6 +99,17 @@ def combine(
     if is_eager:
         return deliver(result, operands[0], device, bool(options.get("allow_nonfinite")))
     return result
+
+
+def _on_complex(
+    step: Callable[..., LazyTensor], xs: Sequence[LazyTensor], is_linear: bool
+) -> LazyTensor:
+    if not is_linear or any(x.dtype is not DType.complex64 for x in xs):
+        raise InputError(
+            f"{xs[0].origin} is complex, and such tensors can only be added to one another, "
+            "subtracted and scaled. Leave it out with select(exclude=...)."
+        )
+    return ComplexNumbers(step(*map(RealPairs, xs)))
 
 
 def _unties_head(result: Checkpoint, reference: Checkpoint) -> bool:
@@ -149,5 +167,13 @@ def summed(
     if not allow_crimes:
         check_operands(checkpoints, groups)
         _check_live_tokenizers(operands, checkpoints, groups)
-    names = {groups[name]: name for name in sorted(groups) if groups[name][0].dtype.is_float}
-    return sum(each_named(lambda _, xs: measure(xs), {name: xs for xs, name in names.items()}))
+    names = {groups[name]: name for name in sorted(groups)}
+    reals = {name: [*map(_as_real, xs)] for xs, name in names.items()}
+    floats = {name: xs for name, xs in reals.items() if xs[0].dtype.is_float}
+    return sum(each_named(lambda _, xs: measure(xs), floats))
+
+
+def _as_real(tensor: LazyTensor) -> LazyTensor:
+    if tensor.dtype is DType.complex64:
+        return RealPairs(tensor)
+    return tensor

@@ -24,6 +24,13 @@ class DType(Enum):
     float8_e4m3fn = "F8_E4M3", "u1"
     float8_e5m2 = "F8_E5M2", "u1"
     float8_e8m0fnu = "F8_E8M0", "u1"
+    float8_e4m3fnuz = "F8_E4M3FNUZ", "u1"
+    float8_e5m2fnuz = "F8_E5M2FNUZ", "u1"
+    # The numbers of these three share bytes. As in torch, an element is a whole byte of them.
+    float4_e2m1fn_x2 = "F4", "u1"
+    float6_e2m3fn = "F6_E2M3", "u1"
+    float6_e3m2fn = "F6_E3M2", "u1"
+    complex64 = "C64", "<c8"
     int64 = "I64", "<i8"
     int32 = "I32", "<i4"
     int16 = "I16", "<i2"
@@ -38,7 +45,8 @@ class DType(Enum):
         self.code = code  # its name in a safetensors header
         self.storage: np.dtype[Any] = np.dtype(storage)
         self.itemsize: int = self.storage.itemsize
-        self.is_float = "F" in code
+        self.bits = {"F4": 4, "F6": 6}.get(code[:2], 8 * self.itemsize)  # of one number
+        self.is_float = "F" in code and self.bits >= 8  # whether an element is a real number
         self.is_fp8 = code.startswith("F8")
 
     def __str__(self) -> str:
@@ -122,7 +130,19 @@ def _fp8_values(dtype: DType) -> Array:
         return (codes << 8).astype(np.uint16).view(np.float16).astype(np.float32)
     if dtype is DType.float8_e8m0fnu:
         return np.where(codes == 255, np.nan, 2.0 ** (codes - 127)).astype(np.float32)
+    if dtype is DType.float8_e4m3fnuz:
+        return _finite_values(mantissa_bits=3, bias=8)
+    if dtype is DType.float8_e5m2fnuz:
+        return _finite_values(mantissa_bits=2, bias=16)
     exponent, mantissa = (codes >> 3) & 15, codes & 7
     size = np.where(exponent, (8 + mantissa) * 2.0 ** (exponent - 10), mantissa * 2.0**-9)
     size[(codes & 127) == 127] = np.nan
     return np.where(codes & 128, -size, size).astype(np.float32)
+
+
+def _finite_values(mantissa_bits: int, bias: int) -> Array:
+    """AMD's types have no infinities, and their one NaN takes the place of minus zero."""
+    exponent, mantissa = np.divmod(np.arange(128), 1 << mantissa_bits)
+    fraction = (exponent > 0) + mantissa / (1 << mantissa_bits)
+    size = fraction * 2.0 ** (np.maximum(exponent, 1) - bias)
+    return np.concatenate([size, [np.nan], -size[1:]]).astype(np.float32)

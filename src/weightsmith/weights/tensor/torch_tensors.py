@@ -116,7 +116,8 @@ def storage_of(tensor: torch.Tensor) -> Hashable:
 
 def stored_array(tensor: torch.Tensor, dtype: DType) -> Array:
     """A CPU tensor's memory as an array of the storage type."""
-    return np.asarray(tensor.resolve_neg().view(_BITS[dtype.itemsize]).numpy().view(dtype.storage))
+    tensor = tensor.resolve_neg().resolve_conj()
+    return np.asarray(tensor.view(_BITS[dtype.itemsize]).numpy().view(dtype.storage))
 
 
 def raw_bytes(tensor: torch.Tensor) -> Any:
@@ -126,6 +127,7 @@ def raw_bytes(tensor: torch.Tensor) -> Any:
     return (
         tensor.detach()
         .cpu()
+        .resolve_conj()
         .contiguous()
         .view(-1)
         .as_strided([tensor.numel()], [1])
@@ -139,4 +141,6 @@ def from_raw_bytes(data: bytes, like: LazyTensor) -> torch.Tensor:
 
 
 def torch_dtype(dtype: DType) -> torch.dtype:
+    if not hasattr(torch, dtype.name):
+        raise InputError(f"This torch has no type {dtype}. Use .numpy() for the stored bytes.")
     return getattr(torch, dtype.name)

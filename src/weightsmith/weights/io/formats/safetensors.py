@@ -22,20 +22,25 @@ _PAGE = 4096
 _DTYPES = {dtype.code: dtype for dtype in DType}
 
 
-def read_safetensors(file: File) -> tuple[dict[str, LazyTensor], dict[str, str]]:
-    """Return the tensors in the order of their data, and the metadata. Only the header is read."""
+def read_safetensors(file: File, skipped: int = 0) -> tuple[dict[str, LazyTensor], dict[str, str]]:
+    """Return the tensors in the order of their data, and the metadata. Only the header is read.
+
+    `skipped` counts the bytes of something else, where that comes first in the file.
+    """
 
     def damaged(cause: str) -> InputError:
         return InputError(f"{file.label} is damaged: {cause}. Download or save it again.")
 
-    length = int.from_bytes(file.read(0, 8), "little")
-    if file.size < 8 + length or not 2 <= length <= MAX_HEADER_BYTES:
+    length = int.from_bytes(file.read(skipped, 8), "little")
+    data_start = skipped + 8 + length
+    if file.size < data_start or not 2 <= length <= MAX_HEADER_BYTES:
         raise damaged(
             f"it is truncated or not a safetensors file, as it has {file.size:,} bytes and claims "
             f"a header of {length:,}"
         )
     try:
-        header = json.loads(file.read(8, length).decode(), object_pairs_hook=_without_repeats)
+        text = file.read(skipped + 8, length).decode()
+        header = json.loads(text, object_pairs_hook=_without_repeats)
         if not isinstance(header, dict):
             raise ValueError("it is not a JSON object")
         metadata = header.pop(METADATA, None) or {}
@@ -53,9 +58,9 @@ def read_safetensors(file: File) -> tuple[dict[str, LazyTensor], dict[str, str]]
     for start, end, name, shape, dtype in sorted(entries, key=lambda entry: entry[:2]):
         if start != position:
             raise damaged(f"its header puts {name} at offset {start:,}, and not at {position:,}")
-        tensors[name] = FileTensor(name, shape, dtype, file, 8 + length + start)
+        tensors[name] = FileTensor(name, shape, dtype, file, data_start + start)
         position = end
-    if (expected := 8 + length + position) != file.size:
+    if (expected := data_start + position) != file.size:
         cause = "it is truncated" if expected > file.size else "it has trailing bytes"
         raise damaged(f"{cause}: its header describes {expected:,} bytes, but it has {file.size:,}")
     return tensors, {key: value for key, value in metadata.items() if isinstance(value, str)}
@@ -83,6 +88,10 @@ def _entry(name: str, entry: object) -> tuple[int, int, str, Shape, DType]:
         )
     if len(shape) > MAX_DIMENSIONS or math.prod(filter(None, shape)) >= 1 << 60:
         raise ValueError(f"{name} has an impossibly large shape")
+    if (bits := _DTYPES[code].bits) < 8:
+        if not shape or shape[-1] * bits % 8:
+            raise NotImplementedError(f"the rows of {name}, {code} {shape}, end within a byte")
+        shape[-1] = shape[-1] * bits // 8
     if (needed := math.prod(shape) * _DTYPES[code].itemsize) != end - start:
         raise ValueError(
             f"{name} is {code} {shape}, which is {needed:,} bytes, not {end - start:,}"
@@ -109,7 +118,10 @@ def lay_out(
         tensor, starts[name] = tensors[name], position
         position += tensor.nbytes
         offsets = [starts[name], position]
-        entries[name] = {"dtype": tensor.dtype.code, "shape": tensor.shape, "data_offsets": offsets}
+        shape = list(tensor.shape)
+        if tensor.dtype.bits < 8:  # the header counts numbers, and not the bytes that they share
+            shape[-1] = shape[-1] * 8 // tensor.dtype.bits
+        entries[name] = {"dtype": tensor.dtype.code, "shape": shape, "data_offsets": offsets}
     text = json.dumps(entries, separators=(",", ":")).encode()
     text += b" " * (-(8 + len(text)) % _PAGE)  # whole pages are the quickest to write
     header = len(text).to_bytes(8, "little") + text
