@@ -1,9 +1,9 @@
-"""Quantised models: FP8 is multiplied out by its scales, and every other kind is refused."""
+"""Quantised models: FP8, bitsandbytes' 4 bits and MXFP4 are decoded, and the rest is refused."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +11,10 @@ import numpy as np
 
 from weightsmith.diagnostics.errors import InputError, WeightsmithNote, counted, listing, warn
 from weightsmith.weights.checkpoint import Checkpoint
+from weightsmith.weights.comparing import peek
 from weightsmith.weights.engine.expressions import Deferred
+from weightsmith.weights.engine.steps import typed
+from weightsmith.weights.interop.four_bits import BITSANDBYTES, unpacked
 from weightsmith.weights.io.formats.side_files import Json, section
 from weightsmith.weights.tensor.dtypes import RESULT_TYPES, DType
 from weightsmith.weights.tensor.lazy import LazyTensor, Shape
@@ -21,6 +24,8 @@ Cell = tuple[int, int]
 
 _CONFIG_KEYS = ("quantization_config", "compression_config")
 _USE_ORIGINAL = "Use the unquantised model, and quantise the result afterwards."
+_MXFP4_LAYOUT = "mxfp4-pack-quantized"  # of compressed-tensors
+_LARGEST_WEIGHT = 16  # FP8 codes are scaled to fill their range, which reaches 240 at least
 _SCALE_ENDINGS = ("weight_scale_inv", "weight_scale", "scale_weight")
 _ACTIVATION_SCALE = re.compile(
     r"(.*[._])?((input|output|activation|[qkv]|kv|prob)_scale(_ub|_inv)?|scale_input|scaled_fp8)"
@@ -29,9 +34,7 @@ _ACTIVATION_SCALE = re.compile(
 _SIGNS = {
     "qweight": "GPTQ or AWQ",
     "qzeros": "GPTQ or AWQ",
-    "absmax": "bitsandbytes (4-bit)",
-    "bitsandbytes__nf4": "bitsandbytes (4-bit)",
-    "bitsandbytes__fp4": "bitsandbytes (4-bit)",
+    "absmax": f"{BITSANDBYTES} and lacks a quant_state",
     "SCB": "bitsandbytes (8-bit)",
     "weight_scale_2": "NVFP4",
     "weight_global_scale": "NVFP4",
@@ -54,17 +57,17 @@ def dequantized(checkpoint: Checkpoint) -> Checkpoint:
     for setting in settings:
         if method := _unsupported(setting):
             raise _refusal(checkpoint, method, "its config says")
+    checkpoint = _without_four_bits(checkpoint, settings)
     _check_tensors(checkpoint)
     dropped = {name for name in checkpoint if name.rpartition(".")[2] == "scaled_fp8"}
-    scales = _scales(checkpoint, dropped)
+    scales = _scales(checkpoint, dropped, is_declared=bool(settings))
     if not scales and not settings:
         return checkpoint
     spare = [name for name in checkpoint if _ACTIVATION_SCALE.fullmatch(name)]
     spare = [name for name in spare if name not in scales.values()]
     dropped.update(scales.values(), spare)
     tensors = {name: x for name, x in checkpoint.items() if name not in dropped}
-    others = Checkpoint({name: x for name, x in tensors.items() if x.dtype in RESULT_TYPES})
-    dtype, cells = others.dtype or DType.bfloat16, [*_block_sizes(settings)]
+    dtype, cells = _plain_dtype(tensors) or DType.bfloat16, [*_block_sizes(settings)]
     made: dict[tuple[LazyTensor, LazyTensor], LazyTensor] = {}  # so that ties last
     for name, scale in scales.items():
         pair = checkpoint[name], checkpoint[scale]
@@ -77,6 +80,33 @@ def dequantized(checkpoint: Checkpoint) -> Checkpoint:
             WeightsmithNote,
         )
     return replace(checkpoint, tensors=tensors, config=_without_settings(checkpoint.config))
+
+
+def _plain_dtype(tensors: Mapping[str, LazyTensor]) -> DType | None:
+    return Checkpoint({name: x for name, x in tensors.items() if x.dtype in RESULT_TYPES}).dtype
+
+
+def _without_four_bits(checkpoint: Checkpoint, settings: list[Json]) -> Checkpoint:
+    is_mxfp4 = any(setting.get("format") == _MXFP4_LAYOUT for setting in settings)
+    weights = {weight.name: weight for weight in unpacked(checkpoint, is_mxfp4)}
+    if not weights:
+        return checkpoint
+    owners = {part: weight.name for weight in weights.values() for part in weight.parts}
+    plain = _plain_dtype({name: x for name, x in checkpoint.items() if name not in owners})
+    tensors, dtype = {}, plain
+    for name in dict.fromkeys(owners.get(name, name) for name in checkpoint):
+        if weight := weights.get(name):
+            dtype = plain or weight.dtype or DType.bfloat16
+            tensors[name] = typed(weight.values, dtype)
+        else:
+            tensors[name] = checkpoint[name]
+    schemes = listing(sorted({weight.scheme for weight in weights.values()}))
+    warn(
+        f"{checkpoint.name} is quantised with {schemes}, so the codes of "
+        f"{counted(len(weights), 'tensor')} are decoded, and read as {dtype}.",
+        WeightsmithNote,
+    )
+    return replace(checkpoint, tensors=tensors)
 
 
 def _refusal(checkpoint: Checkpoint, scheme: str, evidence: str) -> InputError:
@@ -106,20 +136,21 @@ def _without_settings(config: Any) -> Any:
 
 def _unsupported(setting: Json) -> str | None:
     method = str(setting.get("quant_method") or "").lower()
-    for bits in 4, 8:
-        if setting.get(f"load_in_{bits}bit"):
-            return f"bitsandbytes ({bits}-bit)"
+    if setting.get("load_in_8bit"):
+        return "bitsandbytes (8-bit)"
+    if setting.get("load_in_4bit"):
+        return None
     if method == "compressed-tensors":
         if setting.get("transform_config"):
             return f"{method} and a transform_config"
         layout = setting.get("format")
-        if layout in ("float-quantized", "naive-quantized"):
+        if layout in ("float-quantized", "naive-quantized", _MXFP4_LAYOUT):
             return None
         return f"{method} ({layout})"
-    if method in ("fp8", "fbgemm_fp8"):
+    if method in ("fp8", "fbgemm_fp8", "mxfp4"):
         return None
     name = method or "an unnamed method"
-    if method in ("gptq", "awq", "mxfp4"):
+    if method in ("gptq", "awq"):
         name = method.upper()
     if setting.get("quant_algo"):
         name += f" ({setting['quant_algo']})"
@@ -134,7 +165,7 @@ def _check_tensors(checkpoint: Checkpoint) -> None:
         if scheme is None and tensor.dtype not in RESULT_TYPES:
             scheme = _CODES.get(leaf)
         if tensor.dtype is DType.uint8 and leaf.endswith("blocks"):
-            scheme = "MXFP4"
+            scheme = "blocks of an unknown kind"
         if scheme:
             raise _refusal(checkpoint, scheme, f"its tensor {name} shows")
         if leaf == "weight" and tensor.ndim > 1 and "int" in tensor.dtype.name:
@@ -143,7 +174,7 @@ def _check_tensors(checkpoint: Checkpoint) -> None:
         raise _refusal(checkpoint, f"{checkpoint[integers].dtype} codes", f"{integers} shows")
 
 
-def _scales(checkpoint: Checkpoint, markers: set[str]) -> dict[str, str]:
+def _scales(checkpoint: Checkpoint, markers: set[str], is_declared: bool) -> dict[str, str]:
     """The name of each FP8 tensor's scale."""
     found = {}
     for name, tensor in checkpoint.items():
@@ -156,6 +187,13 @@ def _scales(checkpoint: Checkpoint, markers: set[str]) -> dict[str, str]:
             found[name] = [option for option in options if option != name and option in checkpoint]
     used = {scale for options in found.values() for scale in options}
     found = {name: to for name, to in found.items() if name not in used and name not in markers}
+    if found and not is_declared and not used and _are_plain_values(checkpoint, found):
+        warn(
+            f"{checkpoint.name} has no scales for the FP8 of {counted(len(found), 'tensor')}, so "
+            "those are taken to be the values themselves.",
+            WeightsmithNote,
+        )
+        found = {}
     for name, options in found.items():
         if len(options) != 1:
             what = f"several scales, {listing(options)}" if options else "no scale beside it"
@@ -173,6 +211,24 @@ def _scales(checkpoint: Checkpoint, markers: set[str]) -> dict[str, str]:
                     f"FP8, so whether it was applied is not known. {_USE_ORIGINAL}"
                 )
     return {name: options[0] for name, options in found.items()}
+
+
+def _are_plain_values(checkpoint: Checkpoint, names: Iterable[str]) -> bool:
+    """Whether these were only rounded to FP8, as diffusion models often are, and not scaled."""
+    scaled = {
+        name.rpartition(".")[0]
+        for name in checkpoint
+        if re.search("scale|amax", name.rpartition(".")[2])
+    }
+    for name in names:
+        module, _, leaf = name.rpartition(".")
+        tensor = checkpoint[name]
+        if module in scaled and "scale" not in leaf:
+            return False
+        is_matrix = bool(module) and tensor.ndim > 1 and tensor.size > 0
+        if is_matrix and np.abs(peek(tensor, 0, 4096)).max() > _LARGEST_WEIGHT:
+            return False
+    return True
 
 
 def _block_sizes(settings: list[Json]) -> Iterator[Cell]:
