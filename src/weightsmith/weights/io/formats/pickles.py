@@ -36,6 +36,7 @@ class Placeholder:
     name: str
     args: tuple[Any, ...] | None = None
     entries: dict[Any, Any] | None = None  # set where it was filled like a dictionary
+    state: Any = None  # what `__setstate__` would get: as a rule, the object's attributes
 
 
 @dataclass(eq=False, slots=True)
@@ -43,15 +44,28 @@ class _Key:
     """A key other than a short string. Hashing the real one could take for ever."""
 
     text: str
+    value: object = None
 
     def __str__(self) -> str:
         return self.text
 
 
+@dataclass(frozen=True)
+class Window:
+    """A run of a file's bytes, seen as a file of its own."""
+
+    file: File
+    start: int
+    size: int
+
+    def read(self, offset: int, count: int) -> bytes:
+        return self.file.read(self.start + offset, max(0, min(count, self.size - offset)))
+
+
 class LimitedReader:
     """A buffered, seekable view of a file that hands out `allowance` bytes at most."""
 
-    def __init__(self, file: File, position: int = 0, allowance: int = MAX_BYTES) -> None:
+    def __init__(self, file: File | Window, position: int = 0, allowance: int = MAX_BYTES) -> None:
         self._file = file
         self._position = position
         self._allowance = self._left = allowance
@@ -98,8 +112,9 @@ class Unpickler:
     that is loaded, and another all that is walked.
     """
 
-    def __init__(self, persistent: Callable[[Any], object]) -> None:
+    def __init__(self, persistent: Callable[[Any], object], max_steps: int | None = None) -> None:
         self._persistent = persistent
+        self._max_steps = max_steps or MAX_STEPS
         self._steps = 0
         self._visits = 0
 
@@ -115,7 +130,7 @@ class Unpickler:
                 stack.append(arg)
             elif op in ("BINPUT", "LONG_BINPUT", "PUT", "MEMOIZE"):
                 index = len(memo) if arg is None else arg
-                if not 0 <= index < MAX_STEPS:
+                if not 0 <= index < max(self._steps, MAX_STEPS):
                     raise ValueError("a memo index is out of range")
                 memo += [_UNSET] * (index + 1 - len(memo))
                 memo[index] = stack[-1]
@@ -158,8 +173,8 @@ class Unpickler:
 
     def _spend(self, steps: int) -> None:
         self._steps += steps
-        if self._steps > MAX_STEPS:
-            raise LimitError(f"its pickle takes over {MAX_STEPS:,} steps")
+        if self._steps > self._max_steps:
+            raise LimitError(f"its pickle takes over {self._max_steps:,} steps")
 
     def _apply(self, op: str, arg: Any, stack: list[Any]) -> None:
         if op in _CONSTANTS:
@@ -189,7 +204,11 @@ class Unpickler:
             stack.append(_global(*_take(stack, 2)))
         elif op in ("EXT1", "EXT2", "EXT4"):
             stack.append(Placeholder(f"extension {arg}"))
-        elif op in ("BUILD", "POP"):  # no weight lies in an object's attributes
+        elif op == "BUILD":
+            state = stack.pop()
+            if isinstance(stack[-1], Placeholder):
+                stack[-1].state = state
+        elif op == "POP":
             stack.pop()
         elif op == "DUP":
             stack.append(stack[-1])
@@ -239,6 +258,24 @@ def as_dict(value: object) -> dict[Any, Any] | None:
     return value if isinstance(value, dict) else None
 
 
+def items_of(value: object) -> list[tuple[Any, Any]]:
+    """The pairs of a dictionary whose keys are objects."""
+    entries = as_dict(value)
+    if entries is None:
+        raise ValueError("a table is missing")
+    return [(key.value if isinstance(key, _Key) else key, x) for key, x in entries.items()]
+
+
+def attributes(value: object) -> dict[Any, Any]:
+    """An object's attributes. Those of a class with slots come as the second of a pair."""
+    match value:
+        case Placeholder(state=dict(own)) | Placeholder(state=(None, dict(own))):
+            return own
+        case Placeholder(state=(dict(own), dict(slots))):
+            return own | slots
+    raise ValueError("an object lacks its attributes")
+
+
 def _take(stack: list[Any], count: int) -> list[Any]:
     if len(stack) < count:
         raise ValueError("a pickle instruction lacks its operands")
@@ -262,4 +299,4 @@ def _key(key: object) -> object:
         return _Key(key[: MAX_NAME + 1])
     if isinstance(key, int) and key.bit_length() <= 64:
         return _Key(str(key))
-    return _Key("?")
+    return _Key("?", key)

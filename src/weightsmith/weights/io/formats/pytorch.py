@@ -6,6 +6,8 @@ import math
 import re
 import struct
 import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +19,7 @@ from weightsmith.weights.io.formats.pickles import (
     LimitError,
     Placeholder,
     Unpickler,
+    Window,
     as_dict,
 )
 from weightsmith.weights.tensor.dtypes import DType
@@ -45,19 +48,20 @@ _STORAGES = {
 _REFUSED = {
     "qtensor": "is quantised. Save it after .dequantize().",
     "meta_tensor_no_storage": "is on the meta device and has no values. Save a loaded model.",
-    "wrapper_subclass": "is a tensor subclass that wraps others. Save it as a plain tensor, "
-    "after .full_tensor() or .dequantize().",
+    "wrapper_subclass": "is a tensor subclass that wraps others. If it is one rank's shard, name "
+    "the folder of all the ranks. Otherwise save it after .full_tensor() or .dequantize().",
 }
 _REBUILD = re.compile(r"torch\.(?:_utils|_tensor|tensor)\._rebuild_(\w+)|torch\.nn\.\w+\.Parameter")
 _PLAIN_VALUE = re.compile(
     r"_codecs\.encode|builtins\.(set|frozenset|bytes|bytearray|complex)"
     r"|numpy\._?core\.multiarray\.scalar|torch\.(Size|device|bool|[bqu]*(int|float)\d\w*)"
 )
-_WRAPPERS = (
+WRAPPERS = (
     "state_dict", "model_state_dict", "model_state", "model", "module", "net", "network", "params",
     "weights",
 )  # fmt: skip
-_TRAINING_STATE = re.compile(
+_ZERO_SHARD = re.compile(r"zero_pp_rank_\d+_mp_rank_\d+_\w+_states\.pt$")
+TRAINING_STATE = re.compile(
     r"(\w+_)?(optimizers?|optim|opt|schedulers?|scaler|rng|callbacks|loops|metrics|args|cfg|config"
     r"|hyper_parameters|hparams)(_(states?|state_dict|dict|[gd0-9]))*",
     re.IGNORECASE,
@@ -66,8 +70,18 @@ _TRAINING_STATE = re.compile(
 
 def read_pytorch(file: File) -> dict[str, LazyTensor]:
     """The weights, in the file's order. Tied ones are one object. No values are read yet."""
+    if _ZERO_SHARD.search(file.label):
+        raise InputError(f"{file.label} is only one rank's shard. Name its folder instead.")
+    with parsing(file):
+        archive = TorchArchive(file)
+        return {name: archive.tensor(name, found) for name, found in archive.weights().items()}
+
+
+@contextmanager
+def parsing(file: File) -> Iterator[None]:
+    """Whatever goes wrong in reading a pickle, or in using what it holds, names the file."""
     try:
-        return _PyTorchFile(file).weights()
+        yield
     except InputError:
         raise
     except LimitError as error:
@@ -89,19 +103,25 @@ class _Storage(Placeholder):
     skipped: int = 0  # bytes before a view of a storage, which early versions of torch wrote
 
 
-class _PyTorchFile:
-    def __init__(self, file: File) -> None:
+class TorchArchive:
+    """What one call of `torch.save` wrote: a file, or `size` bytes of one. Use it in `parsing`."""
+
+    def __init__(self, file: File, start: int = 0, size: int | None = None) -> None:
         self._file = file
+        self._bytes = Window(file, start, file.size if size is None else size)
         self._handle = file.open()  # held, so that the many small reads share it
         self._unpickler = Unpickler(self._persistent)
         self._itemsizes: dict[str, int] = {}
         self._places: dict[str, tuple[int, int]] = {}  # each storage's offset and size in bytes
         self._tied: dict[object, LazyTensor] = {}
+        self.root = self._load_zip() if self._bytes.read(0, 2) == b"PK" else self._load_legacy()
 
-    def weights(self) -> dict[str, LazyTensor]:
-        root = self._load_zip() if self._file.read(0, 2) == b"PK" else self._load_legacy()
-        tensors: dict[str, LazyTensor] = {}
-        for name, found in self._unpickler.placeholders(self._state_dict(root), ""):
+    def weights(self, part: object = None) -> dict[str, Placeholder]:
+        """What stands for each weight, in that part or else in the model's state dictionary."""
+        if part is None:
+            part = self._state_dict(self.root)
+        tensors: dict[str, Placeholder] = {}
+        for name, found in self._unpickler.placeholders(part, ""):
             extra = "_extra_state." in name or (name.endswith("_extra_state") and not _kind(found))
             if extra or _PLAIN_VALUE.fullmatch(found.name):
                 continue
@@ -111,9 +131,9 @@ class _PyTorchFile:
                 raise LimitError(f"it has over {MAX_TENSORS:,} tensors")
             if name in tensors:
                 raise self._refusal(f"has two tensors named {name!r}. Rename one of them.")
-            tensors[name] = self._tensor(name, found)
+            tensors[name] = found
         if not tensors:
-            keys = listing((repr(str(key)) for key in as_dict(root) or ()), 20) or "none"
+            keys = listing((repr(str(key)) for key in as_dict(self.root) or ()), 20) or "none"
             raise self._refusal(f"holds no weights. Its keys are: {keys}. {_RESAVE}")
         return tensors
 
@@ -123,7 +143,7 @@ class _PyTorchFile:
         return InputError(f"{name!r} in {self._file.label} {reason}")
 
     def _load_zip(self) -> object:
-        with zipfile.ZipFile(LimitedReader(self._file, 0, MAX_ZIP_DIRECTORY)) as archive:
+        with zipfile.ZipFile(LimitedReader(self._bytes, 0, MAX_ZIP_DIRECTORY)) as archive:
             entries = {entry.filename: entry for entry in archive.infolist()}
         pickles = [name for name in entries if name.rpartition("/")[2] == "data.pkl"]
         if not pickles:
@@ -132,10 +152,10 @@ class _PyTorchFile:
         if f"{folder}constants.pkl" in entries:
             raise self._refusal(f"is a TorchScript archive, for torch.jit.load. {_RESAVE}")
         order = entries.get(f"{folder}byteorder")
-        if order and self._file.read(self._locate(order), min(order.file_size, 6)) != b"little":
+        if order and self._bytes.read(self._locate(order), min(order.file_size, 6)) != b"little":
             raise self._refusal(f"is not little-endian. {_RESAVE}")
         root = self._unpickler.load(
-            LimitedReader(self._file, self._locate(entries[f"{folder}data.pkl"]))
+            LimitedReader(self._bytes, self._locate(entries[f"{folder}data.pkl"]))
         )
         for key in self._itemsizes:
             if entry := entries.get(f"{folder}data/{key}"):
@@ -146,18 +166,18 @@ class _PyTorchFile:
         """Where the bytes of a zip entry start."""
         if entry.compress_type != zipfile.ZIP_STORED or entry.flag_bits & 1:
             raise self._refusal(f"was compressed or encrypted after it was saved. {_RESAVE}")
-        header = self._file.read(max(entry.header_offset, 0), 30)
+        header = self._bytes.read(max(entry.header_offset, 0), 30)
         magic, name_size, extra_size = struct.unpack("<4s22xHH", header)
         start: int = entry.header_offset + 30 + name_size + extra_size
         if magic != b"PK\3\4" or entry.header_offset < 0 or entry.file_size != entry.compress_size:
             raise ValueError("a zip entry has a bad header")
-        if start + entry.file_size > self._file.size:
+        if start + entry.file_size > self._bytes.size:
             raise ValueError("a zip entry runs past the end of the file")
         return start
 
     def _load_legacy(self) -> object:
-        stream = LimitedReader(self._file)
-        if self._file.read(257, 5) == b"ustar":
+        stream = LimitedReader(self._bytes)
+        if self._bytes.read(257, 5) == b"ustar":
             raise self._refusal(f"is a tar archive, which is not supported. {_RESAVE}")
         first = self._unpickler.load(stream)
         if first != _LEGACY_MAGIC:
@@ -168,10 +188,10 @@ class _PyTorchFile:
         for key in keys:
             if not isinstance(key, str) or key not in self._itemsizes or key in self._places:
                 raise ValueError("the list of storages is wrong")
-            size = int.from_bytes(self._file.read(offset, 8), "little") * self._itemsizes[key]
+            size = int.from_bytes(self._bytes.read(offset, 8), "little") * self._itemsizes[key]
             self._places[key] = offset + 8, size
             offset += 8 + size
-            if offset > self._file.size:
+            if offset > self._bytes.size:
                 raise ValueError("a storage runs past the end of the file")
         return root
 
@@ -187,7 +207,7 @@ class _PyTorchFile:
                 self._itemsizes.setdefault(key, itemsize)
                 skipped = 0
                 if len(reference) > 5 and (view := reference[5]):
-                    skipped = _counts([view[1]])[0] * itemsize
+                    skipped = counts([view[1]])[0] * itemsize
                 return _Storage(name, key=key, dtype=dtype, skipped=skipped)
         raise ValueError("the pickle has a bad reference to a storage")
 
@@ -206,9 +226,9 @@ class _PyTorchFile:
             entries = {
                 key: value
                 for key, value in entries.items()
-                if _kind(value) or not _TRAINING_STATE.fullmatch(str(key))
+                if _kind(value) or not TRAINING_STATE.fullmatch(str(key))
             }
-            wrappers = [key for key in _WRAPPERS if self._has_weights(as_dict(entries.get(key)))]
+            wrappers = [key for key in WRAPPERS if self._has_weights(as_dict(entries.get(key)))]
             if not wrappers:
                 break
             others = [
@@ -233,14 +253,14 @@ class _PyTorchFile:
             if others:  # loose tensors, such as a history of the loss
                 warn(f"{self._file.label}: using {wrappers[0]!r}, and not {names}.")
             entries = as_dict(entries[wrappers[0]]) or {}
-            if not any(as_dict(entries.get(key)) for key in _WRAPPERS):
+            if not any(as_dict(entries.get(key)) for key in WRAPPERS):
                 break
         return entries
 
     def _has_weights(self, value: object) -> bool:
         return any(_kind(found) for _, found in self._unpickler.placeholders(value, ""))
 
-    def _tensor(self, name: str, found: Any, depth: int = 0) -> LazyTensor:
+    def tensor(self, name: str, found: Any, depth: int = 0) -> LazyTensor:
         """`depth` counts the calls that wrap this one, of which real files have two at most."""
         if depth > 4 or not isinstance(found, Placeholder):
             raise ValueError(f"{name} is not a well-formed tensor")
@@ -251,11 +271,11 @@ class _PyTorchFile:
                 dtype = layout[5].name if isinstance(layout[5], Placeholder) else "unknown"
                 return self._dense(name, storage, dtype.removeprefix("torch."), layout, layout[6:])
             case "parameter" | "parameter_with_state" | "device_tensor_from_cpu_tensor", (data, *_):
-                return self._tensor(name, data, depth + 1)
+                return self.tensor(name, data, depth + 1)
             case "from_type" | "from_type_v2", (Placeholder(inner), Placeholder(cls), args, state):
                 if cls != "torch.Tensor" and self._has_weights(state):
                     raise self._refusal(_REFUSED["wrapper_subclass"], name)
-                return self._tensor(name, Placeholder(inner, args), depth + 1)
+                return self.tensor(name, Placeholder(inner, args), depth + 1)
             case "sparse_tensor", (Placeholder(args=(str(layout_name),)), tuple(parts)):
                 return self._sparse(name, layout_name.removeprefix("torch.sparse_"), parts, depth)
             case kind, _ if kind in _REFUSED:
@@ -272,14 +292,16 @@ class _PyTorchFile:
         if type_name not in DType.__members__:
             raise self._refusal(f"has the unsupported type {type_name!r}. Convert it.", name)
         if flags and any((as_dict(flags[0]) or {}).values()):
-            raise self._refusal("is a negated view. Save it after .resolve_neg().", name)
-        dtype, shape, strides = DType[type_name], _shape(layout[1]), _counts(layout[2])
+            advice = "Save it after .resolve_neg() and .resolve_conj()."
+            raise self._refusal(f"is a negated view, or a conjugated one. {advice}", name)
+        dtype, shape, strides = DType[type_name], shape_of(layout[1]), counts(layout[2])
         if len(strides) != len(shape) or storage.key not in self._places:
             raise ValueError(f"{name} lacks its strides or its data")
         start, size = self._places[storage.key]
+        start += self._bytes.start
         if 0 in shape:
             return file_view(name, shape, strides, dtype, self._file, start)
-        skipped = storage.skipped + _counts(layout[:1])[0] * dtype.itemsize
+        skipped = storage.skipped + counts(layout[:1])[0] * dtype.itemsize
         if skipped + extent(shape, strides) * dtype.itemsize > size:
             raise ValueError(f"{name} reaches past the end of its data")
         # An axis of length 1 may have any stride, which must not keep two views from being tied.
@@ -292,9 +314,9 @@ class _PyTorchFile:
         if layout not in ("coo", "csr", "csc"):
             raise self._refusal("has an unsupported layout. Save it after .to_dense().", name)
         count = 2 if layout == "coo" else 3
-        shape = _shape(data[count])
-        parts = [self._tensor(name, part, max(depth + 1, 4)) for part in data[:count]]
-        if any(part.nbytes > self._file.size for part in parts):
+        shape = shape_of(data[count])
+        parts = [self.tensor(name, part, max(depth + 1, 4)) for part in data[:count]]
+        if any(part.nbytes > self._bytes.size for part in parts):
             raise LimitError(f"the sparse tensor {name!r} has parts larger than the file")
         tensor = StoredSparseTensor(shape, layout, parts, f"{name} in {self._file.label}")
         return self._tied.setdefault((layout, shape, *parts), tensor)
@@ -310,10 +332,10 @@ def _kind(value: object) -> str:
 def _is_counter(key: object, value: Any) -> bool:
     """Whether a tensor beside the state dictionary is a loss, a step or a generator's state."""
     scalar = _kind(value) == "tensor_v2" and (value.args or ())[2:3] == ((),)
-    return scalar or bool(_TRAINING_STATE.fullmatch(str(key)))
+    return scalar or bool(TRAINING_STATE.fullmatch(str(key)))
 
 
-def _counts(values: Any) -> Shape:
+def counts(values: Any) -> Shape:
     if isinstance(values, Placeholder) and values.name == "torch.Size" and values.args:
         values = values.args[0]
     if len(values) > MAX_AXES:
@@ -323,8 +345,8 @@ def _counts(values: Any) -> Shape:
     return tuple(values)
 
 
-def _shape(values: object) -> Shape:
-    shape = _counts(values)
+def shape_of(values: object) -> Shape:
+    shape = counts(values)
     if math.prod(length or 1 for length in shape) > MAX_ELEMENTS:
         raise LimitError(f"a tensor has over {MAX_ELEMENTS:,} elements")
     return shape
