@@ -62,8 +62,7 @@ def plan_stage(
     for transform in transforms:
         transform.fit_inputs()
     jobs = plan_jobs(stage, inputs, head_model, transforms, findings)
-    layered = _has_gradients(config, inputs) or is_pipeline(reference.checkpoint)
-    resolver = Resolver(stage, layered=layered, findings=findings)
+    resolver = Resolver(stage, layered=_has_gradients(config, inputs), findings=findings)
     maker = TensorMaker(stage, inputs, resolver, equal, findings)
     outcomes = [maker.make(job) for job in jobs]
     tensors = {outcome.name: outcome.tensor for outcome in outcomes if outcome.tensor is not None}

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import re
 import tempfile
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from weightsmith.diagnostics.errors import InputError, requiring
 from weightsmith.runtime.fs.json_files import write_json
 from weightsmith.weights.checkpoint import Checkpoint
+from weightsmith.weights.interop.conversions import renamed_by_own_rules
 from weightsmith.weights.interop.layouts import in_layout_of
 from weightsmith.weights.io.formats.side_files import CONFIG, Json
 from weightsmith.weights.naming import match_names
@@ -19,7 +22,8 @@ from weightsmith.weights.tensor.lazy import Shape
 
 class BuiltTensor(NamedTuple):
     shape: Shape
-    is_linear: bool  # whether it belongs to a Linear or Conv1D layer
+    takes_lora: bool  # whether factors that peft puts on its layer act as a change of it
+    is_tied: bool
 
 
 def built_tensors(config: Json) -> dict[str, BuiltTensor] | None:
@@ -39,15 +43,31 @@ def built_tensors(config: Json) -> dict[str, BuiltTensor] | None:
             model = kind(kind.config_class.from_json_file(path))
     except Exception as error:
         raise InputError(f"transformers cannot build a {kind.__name__}: {error!s:.200}.") from error
-    linear = {
-        name
-        for name, layer in model.named_modules()
-        if isinstance(layer, torch.nn.Linear) or type(layer).__name__ == "Conv1D"
-    }
-    return {
-        name: BuiltTensor(tuple(tensor.shape), name.rpartition(".")[0] in linear)
-        for name, tensor in model.state_dict().items()
-    }
+    state = model.state_dict(keep_vars=True)
+    uses = Counter(map(id, state.values()))
+    built = {}
+    for name, tensor in state.items():
+        is_tied = uses[id(tensor)] > 1
+        takes_lora = not is_tied and _takes_lora(model, name.rpartition(".")[0], config)
+        built[name] = BuiltTensor(tuple(tensor.shape), takes_lora, is_tied)
+    return built
+
+
+def _takes_lora(model: Any, path: str, config: Json) -> bool:
+    import torch
+
+    parent, _, name = path.rpartition(".")
+    layer = type(model.get_submodule(path))
+    # A subclass with a forward of its own, such as a grouped layer, is no plain product.
+    if layer.forward is not torch.nn.Linear.forward and layer.__name__ != "Conv1D":
+        return False
+    # Routers, and Mamba's mixers, read some weights without calling their layers.
+    owner = type(model.get_submodule(parent)).__name__
+    if "Router" in owner or (re.search("Mamba|Mixer", owner) and name in ("dt_proj", "out_proj")):
+        return False
+    # peft renames the factors' keys as if they were old, and then skips those that it has spoilt.
+    key = f"base_model.model.{path}.lora_A.weight"
+    return renamed_by_own_rules(key, config) == key
 
 
 def as_built(checkpoint: Checkpoint, built: Mapping[str, BuiltTensor]) -> Checkpoint:

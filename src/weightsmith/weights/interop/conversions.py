@@ -84,6 +84,11 @@ def conversions_of(name: str, rule_lists: Sequence[Sequence[Rule]]) -> set[Conve
     return found
 
 
+def renamed_by_own_rules(name: str, config: Json) -> str:
+    """The name after the renamings of this model type alone, as peft applies them to its keys."""
+    return _renamed(name, _rules(str(config.get("model_type"))))
+
+
 def _scopes(name: str) -> Iterator[tuple[str, str]]:
     for depth in range(min(name.count("."), _DEEPEST_SUBMODEL) + 1):
         rest = name.split(".", depth)[-1]
