@@ -17,6 +17,7 @@ from pathlib import Path
 import pytest
 
 import chatting
+import llama_cpp
 import tiny
 import weightsmith as ws
 from weightsmith.cli import main
@@ -75,6 +76,8 @@ def run_line(line):
     elif program == "python":
         (script,) = arguments
         runpy.run_path(script, run_name="__main__")
+    elif program.startswith("llama-"):
+        print(llama_cpp.run(program, *arguments))
     else:
         done = subprocess.run(["bash", "-c", line], capture_output=True, text=True, check=False)
         assert done.returncode == 0, done.stderr
@@ -126,7 +129,7 @@ def test_the_chat_tutorial_runs(tmp_path, monkeypatch, capsys):
     for long, short in {"seconds: 300": "seconds: 4", "max_steps: 40": "max_steps: 8"}.items():
         assert any(long in code for _, code in blocks)
         blocks = [(kind, code.replace(long, short)) for kind, code in blocks]
-    run_examples(CHAT_TUTORIAL, blocks)
+    run_examples(CHAT_TUTORIAL, blocks[:-1])
 
     printed = capsys.readouterr().out
     assert re.search(r"^auto lost \d+ of 100 prompts", printed, re.M)
@@ -140,6 +143,10 @@ def test_the_chat_tutorial_runs(tmp_path, monkeypatch, capsys):
         assert results.overlap is None
     for file in Path("out").glob("*/merges/auto/*.*"):
         assert b"Format this date" not in file.read_bytes()
+
+    # llama.cpp prints the chat as the template wrote it, and then the answer.
+    run_examples(CHAT_TUTORIAL, blocks[-1:])
+    assert re.search(r"user\nTake this order: .*\s+assistant\n", capsys.readouterr().out)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
