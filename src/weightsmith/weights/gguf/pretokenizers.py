@@ -10,11 +10,14 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from weightsmith.diagnostics.errors import InputError
 from weightsmith.diagnostics.text import harmless
 from weightsmith.weights.io.formats.side_files import Json
 
 SPACE = "▁"  # SentencePiece writes a space as this
+
+
+class UnsupportedError(Exception):
+    """A clause that says which part of a tokenizer llama.cpp lacks. Its catcher says whose."""
 
 
 @dataclass(frozen=True)
@@ -160,7 +163,6 @@ def sentencepiece_stages(has_prefix: bool) -> Json:
     }
 
 
-def unsupported(part: str, value: Any) -> InputError:
-    """The refusal of a part of a tokenizer. Its catcher says whose it is."""
+def unsupported(part: str, value: Any) -> UnsupportedError:
     shown = harmless(json.dumps(value, ensure_ascii=False))
-    return InputError(f"its {part} is {shown:.600}, which is not among those supported")
+    return UnsupportedError(f"its {part} is {shown:.600}, which is not among those supported")

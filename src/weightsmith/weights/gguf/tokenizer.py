@@ -9,6 +9,7 @@ import numpy as np
 from weightsmith.diagnostics.errors import InputError, WeightsmithNote, listing, warn
 from weightsmith.weights.checkpoint import Checkpoint
 from weightsmith.weights.gguf.container import Metadata
+from weightsmith.weights.gguf.pretokenizers import UnsupportedError
 from weightsmith.weights.gguf.tokenizer_models import TokenizerModel, TokenType, filler, read_model
 from weightsmith.weights.io.formats.side_files import GENERATION, Json, vocabulary_files
 from weightsmith.weights.vocabulary.chat_templates import Templates, main_template, templates_in
@@ -53,9 +54,9 @@ def tokenizer_metadata(checkpoint: Checkpoint, rows: int, name: str = "model") -
         )
     try:
         return _metadata(checkpoint, rows, name)
-    except InputError as error:
-        if str(error).endswith("."):  # a whole message, from the reader of a file
-            raise
+    except InputError:
+        raise
+    except UnsupportedError as error:
         raise InputError(
             f"The tokenizer of {checkpoint.name} cannot be written as GGUF: {error}. llama.cpp "
             "would give the model other tokens than it knows, so save it as safetensors."
@@ -87,7 +88,8 @@ def _metadata(checkpoint: Checkpoint, rows: int, name: str) -> Metadata:
     keys |= {"tokens": model.tokens, "token_type": np.array(model.types, np.int32)}
     if model.scores is not None:
         keys["scores"] = np.array(model.scores, np.float32)
-    "".join(model.tokens).encode()  # JSON can hold half of a character, and GGUF cannot
+    # This fails on half of a character, which JSON can hold and GGUF cannot.
+    "".join([*model.tokens, *templates.values()]).encode()
     metadata |= {PREFIX + key: value for key, value in keys.items()}
     if model.differences:
         warn(

@@ -12,10 +12,10 @@ from enum import IntEnum
 
 import numpy as np
 
-from weightsmith.diagnostics.errors import InputError, listing
+from weightsmith.diagnostics.errors import listing
 from weightsmith.weights.gguf import pretokenizers
 from weightsmith.weights.gguf.container import Metadata
-from weightsmith.weights.gguf.pretokenizers import SPACE, SPLITTINGS, unsupported
+from weightsmith.weights.gguf.pretokenizers import SPACE, SPLITTINGS, UnsupportedError, unsupported
 from weightsmith.weights.io.formats.side_files import (
     SETTINGS,
     TOKENIZER,
@@ -68,7 +68,7 @@ def filler(at: int) -> str:
 
 
 def read_model(files: SideFiles, owner: str) -> TokenizerModel:
-    """An `InputError` from here is only a clause. Damaged files raise whatever they cause."""
+    """A damaged file raises whatever it causes, such as a `KeyError`."""
     model = _tokens(files, owner)
     if TOKENIZER in files:
         _read_json(model, whole(files[TOKENIZER]))
@@ -91,7 +91,7 @@ def _tokens(files: SideFiles, owner: str) -> TokenizerModel:
     if TOKENIZER in names or _PIECES in names or {"vocab.json", "merges.txt"} <= set(names):
         vocabulary = read_vocabulary(files, Lexicon(), owner)
     if vocabulary is None:
-        raise InputError(
+        raise UnsupportedError(
             f"it comes as {listing(names)}, and not as tokenizer.json or a SentencePiece model"
         )
     tokens = vocabulary.lexicon.texts(vocabulary.tokens)
@@ -193,7 +193,7 @@ def _scores_of(pairs: Iterable[list[str]], model: TokenizerModel) -> list[float]
 def _read_pieces(model: TokenizerModel, data: scanning.Bytes, settings: Json) -> None:
     parts = dict(scanning.fields(data))
     if dict(scanning.fields(parts.get(_TRAINER, b""))).get(_ALGORITHM) != _BPE:
-        raise InputError(f"its {_PIECES} is not of the type BPE, but Unigram or another")
+        raise UnsupportedError(f"its {_PIECES} is not of the type BPE, but Unigram or another")
     normalizer = dict(scanning.fields(parts.get(_NORMALIZER, b"")))
     if normalizer.get(_CHARACTER_MAP) or normalizer.get(_SQUEEZES_SPACES, True):
         model.differences.append(f"it does not normalise text as {_PIECES} does")
@@ -213,7 +213,7 @@ def _set_scores(model: TokenizerModel, scores: list[float], has_prefix: bool) ->
         if token in model.ids:
             model.types[model.ids[token]] = TokenType.BYTE
         elif byte > 127 or chr(byte) not in model.ids:
-            raise InputError(f"it has no token for the byte {token}, which llama.cpp needs")
+            raise UnsupportedError(f"it has no token for the byte {token}, which llama.cpp needs")
     for at in np.flatnonzero(np.array(model.types) == TokenType.USER_DEFINED).tolist():
         # llama.cpp would match and print the marks in these as they are. Gemma's runs of spaces
         # are such tokens, and merges make them as well.
