@@ -5,6 +5,7 @@ with FakeHub(tmp_path / "cache") as hub:
     ...  # huggingface_hub now talks to it; give a child process `hub.environment`
 """
 
+import base64
 import hashlib
 import json
 import os
@@ -54,6 +55,9 @@ class FakeHub:
         self.failures = []  # (status, headers) for the next requests, one each
         self.missing_bytes = 0  # cut this many from the end of each file or part sent
         self.stalls = False
+        self.owners = {"owner"}  # under whose names `TOKEN` may write
+        self.large_files = {}  # sha256 -> bytes, uploaded ahead of a commit
+        self.before_commit = None  # a function that runs as a commit arrives
         self._stopped = threading.Event()
 
     def add(self, repo_id, files, revision="main", *, gated=False, private=False):
@@ -66,6 +70,13 @@ class FakeHub:
         repository.commits[commit] = files
         repository.refs[revision] = commit
         return commit
+
+    def files(self, repo_id):
+        repository = self.repositories[repo_id]
+        return repository.commits[repository.refs["main"]]
+
+    def log_in(self, token=TOKEN):
+        self.environment["HF_TOKEN"] = os.environ["HF_TOKEN"] = token
 
     def go_offline(self):
         """Act as if HF_HUB_OFFLINE=1 had been set."""
@@ -88,6 +99,7 @@ class FakeHub:
             "HF_ENDPOINT": self.url,
             "HF_HUB_CACHE": str(self.cache),
             "HF_HUB_OFFLINE": "0",
+            "HF_HUB_DISABLE_XET": "1",  # uploads go by Git LFS, which is plain HTTP
             "HF_TOKEN": "",
             "HUGGING_FACE_HUB_TOKEN": "",
             "HF_TOKEN_PATH": str(self.cache / "no-token"),
@@ -101,6 +113,7 @@ class FakeHub:
             ENDPOINT=self.url,
             HF_HUB_CACHE=str(self.cache),
             HF_HUB_OFFLINE=False,
+            HF_HUB_DISABLE_XET=True,
             HF_TOKEN_PATH=self.environment["HF_TOKEN_PATH"],
         )
         self._patches.enter_context(settings)
@@ -118,6 +131,10 @@ class FakeHub:
 
 _LISTING = re.compile(r"/api/models/(?P<repo>[^/]+/[^/]+)(/(?P<kind>revision|tree)/(?P<rev>.+))?")
 _FILE = re.compile(r"/(?P<repo>[^/]+/[^/]+)/(?P<kind>resolve|storage)/(?P<rev>[^/]+)/(?P<name>.+)")
+
+_WRITING = re.compile(
+    r"/(api/models/)?(?P<repo>[^/]+/[^/]+?)(/(?P<kind>preupload|commit)/main|\.git/info/lfs/.+)"
+)
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -162,14 +179,85 @@ class _Handler(BaseHTTPRequestHandler):
     def do_HEAD(self):
         self.do_GET()
 
+    def do_PUT(self):
+        data = self.rfile.read(int(self.headers["Content-Length"]))
+        self.server.hub.large_files[hashlib.sha256(data).hexdigest()] = data
+        self.reply(200)
+
+    def do_POST(self):
+        hub, path = self.server.hub, urlsplit(self.path).path
+        authorization = self.headers["Authorization"]
+        hub.requests.append(Request(self.command, self.headers["Host"], path, authorization))
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        if hub.status:
+            return self.reply(hub.status)
+        if authorization != f"Bearer {TOKEN}":
+            return self.refuse(401, "Unauthorized")
+        if path == "/api/repos/create":
+            return self.create(json.loads(body))
+        if path == "/api/validate-yaml":
+            return self.validate_card(json.loads(body)["content"])
+        route = _WRITING.fullmatch(path)
+        if not route or route["repo"] not in hub.repositories:
+            return self.refuse(404, "RepoNotFound")
+        if route["repo"].partition("/")[0] not in hub.owners:
+            return self.refuse(403, "Forbidden")
+        if route["kind"] == "commit":
+            return self.commit(route["repo"], [json.loads(line) for line in body.splitlines()])
+        if route["kind"] == "preupload":
+            files = json.loads(body)["files"]
+            for file in files:
+                is_large = file["path"].endswith((".safetensors", ".bin", ".gguf"))
+                file.update(uploadMode="lfs" if is_large else "regular", shouldIgnore=False)
+            return self.send_json({"files": files})
+        actions = {"actions": {"upload": {"href": f"{hub.url}/upload"}}}
+        return self.send_json({"objects": [x | actions for x in json.loads(body)["objects"]]})
+
+    def create(self, asked):
+        hub, repo_id = self.server.hub, f"{asked['organization']}/{asked['name']}"
+        if asked["organization"] not in hub.owners:
+            return self.refuse(403, "Forbidden")
+        answer = {"url": f"{hub.url}/{repo_id}"}
+        if repo_id in hub.repositories:
+            return self.send_json(answer, 409)
+        private = asked.get("private") or asked.get("visibility") == "private"
+        hub.add(repo_id, {".gitattributes": b""}, private=private)
+        return self.send_json(answer)
+
+    def validate_card(self, card):
+        if re.search(r"^base_model: *[./~]", card, re.MULTILINE) or "license: wrong" in card:
+            return self.send_json({"errors": [{"message": "a value is not allowed"}]}, 400)
+        return self.send_json({})
+
+    def commit(self, repo_id, lines):
+        hub = self.server.hub
+        if hub.before_commit:
+            hub.before_commit()
+        files, head = dict(hub.files(repo_id)), hub.repositories[repo_id].refs["main"]
+        for line in lines:
+            kind, value = line["key"], line["value"]
+            if kind == "header" and value.get("parentCommit", head) != head:
+                return self.refuse(412, "PreconditionFailed")
+            if kind == "file":
+                files[value["path"]] = base64.b64decode(value["content"])
+            elif kind == "lfsFile":
+                files[value["path"]] = hub.large_files[value["oid"]]
+            elif kind == "deletedFile":
+                del files[value["path"]]
+        commit = hub.add(repo_id, files)
+        url = f"{hub.url}/{repo_id}/commit/{commit}"
+        return self.send_json({"commitUrl": url, "commitOid": commit})
+
+    def send_json(self, value, status=200):
+        self.reply(status, {"Content-Type": "application/json"}, json.dumps(value).encode())
+
     def send_listing(self, repo_id, commit, files):
         siblings = [
             {"rfilename": name} | ({"size": len(data)} if self.server.hub.lists_sizes else {})
             for name, data in files.items()
         ]
-        self.reply(
-            200, {}, json.dumps({"id": repo_id, "sha": commit, "siblings": siblings}).encode()
-        )
+        private = self.server.hub.repositories[repo_id].private
+        self.send_json({"id": repo_id, "sha": commit, "private": private, "siblings": siblings})
 
     def send_tree(self, files, start):
         items = [{"type": "file", "path": n, "size": len(d), "oid": n} for n, d in files.items()]

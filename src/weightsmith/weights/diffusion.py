@@ -10,6 +10,7 @@ import numpy as np
 
 from weightsmith.weights.behaviour import behaviour_of, differing
 from weightsmith.weights.checkpoint import Checkpoint
+from weightsmith.weights.engine.steps import typed
 from weightsmith.weights.io.formats.components import (
     UNET_IN_ONE_FILE,
     component,
@@ -18,6 +19,7 @@ from weightsmith.weights.io.formats.components import (
     is_pipeline,
 )
 from weightsmith.weights.io.formats.side_files import PIPELINE, SCHEDULER, Json, vocabulary_files
+from weightsmith.weights.tensor.dtypes import DType
 from weightsmith.weights.vocabulary.files import json_in, same_tokens
 from weightsmith.weights.vocabulary.tokens import Lexicon, read_vocabulary
 
@@ -171,7 +173,7 @@ def _of_single_files(a: Checkpoint, b: Checkpoint) -> Differences:
         if a[name].shape != b[name].shape:
             found[f"the shape of {name}"] = list(a[name].shape), list(b[name].shape)
             continue
-        ours, theirs = (model[name].to("float32").numpy().ravel() for model in (a, b))
+        ours, theirs = (typed(model[name], DType.float32).numpy().ravel() for model in (a, b))
         # One schedule is stored in several types, and earlier merges have rounded it too.
         if len(apart := np.flatnonzero(~np.isclose(ours, theirs, rtol=0.02, atol=1e-6))):
             at = apart[-1]

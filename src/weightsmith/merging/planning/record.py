@@ -19,11 +19,10 @@ from weightsmith.merging.recipe.settings import Setting
 from weightsmith.runtime.fs.privacy import without_folders
 from weightsmith.weights.checkpoint import Checkpoint
 from weightsmith.weights.io.formats.components import is_of_diffusers, is_pipeline
+from weightsmith.weights.io.hub_names import in_hub_cache, repository_of
 from weightsmith.weights.io.locations import Location
-from weightsmith.weights.io.output.record import RECIPE, MergeRecord
+from weightsmith.weights.io.output.record import RECIPE, MergeRecord, code_span, hub_link
 from weightsmith.weights.tensor.dtypes import DType
-
-_IN_HUB_CACHE = re.compile(r"/models--([\w.-]+?)--([\w.-]+)/snapshots/")
 
 
 def record_of(plans: Sequence[StagePlan]) -> MergeRecord:
@@ -110,18 +109,18 @@ def _setting(setting: Setting) -> Any:
     return entries or None
 
 
-def _hub_id(location: Location) -> str | None:
+def hub_id(location: Location) -> str | None:
     """That of the whole repository, also for a file or a subfolder in it."""
     if location.revision:
-        return "/".join(location.name.split("/")[:2])
-    if cached := _IN_HUB_CACHE.search(location.name):
-        return f"{cached[1]}/{cached[2]}"
+        return repository_of(location.name)
+    if cached := in_hub_cache(location.name):
+        return repository_of(cached)
     return None
 
 
 def _card(plan: StagePlan, inputs: Sequence[Checkpoint]) -> str:
     """Local models appear by their last name only, since a card is made to be published."""
-    ids = [_hub_id(location) for checkpoint in inputs for location in checkpoint.locations]
+    ids = [hub_id(location) for checkpoint in inputs for location in checkpoint.locations]
     metadata: dict[str, Any] = {"base_model": list(dict.fromkeys(filter(None, ids)))}
     if len(metadata["base_model"]) > 1:
         metadata["base_model_relation"] = "merge"
@@ -133,7 +132,7 @@ def _card(plan: StagePlan, inputs: Sequence[Checkpoint]) -> str:
     metadata["tags"] = ["merge", "weightsmith"]
     lines = []
     for checkpoint in inputs:
-        names = " + ".join(map(_mention, checkpoint.locations)) or _code(
+        names = " + ".join(map(mention, checkpoint.locations)) or code_span(
             without_folders(checkpoint.name)
         )
         if plan.inputs.base and plan.inputs.base.checkpoint is checkpoint:
@@ -146,19 +145,11 @@ def _card(plan: StagePlan, inputs: Sequence[Checkpoint]) -> str:
     )
 
 
-def _mention(location: Location) -> str:
-    if hub_id := _hub_id(location):
-        link = f"[{_code(hub_id)}](https://huggingface.co/{hub_id})"
-        if location.revision and location.name != hub_id:
-            return f"{_code(location.name.removeprefix(f'{hub_id}/'))} in {link}"
+def mention(location: Location) -> str:
+    if repository := hub_id(location):
+        link = hub_link(repository)
+        if location.revision and location.name != repository:
+            path = location.name.removeprefix(f"{repository}/")
+            return f"{code_span(path)} in {link}"
         return link
-    return _code(location.name.rpartition("/")[2])
-
-
-def _code(text: str) -> str:
-    """A Markdown code span, in which any text stays text."""
-    text = "".join(character if character.isprintable() else " " for character in text)
-    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
-    if "`" in text:
-        return f"{fence} {text} {fence}"
-    return f"`{text}`"
+    return code_span(location.name.rpartition("/")[2])

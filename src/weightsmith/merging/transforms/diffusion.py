@@ -113,6 +113,11 @@ class DiffusionParts(Transform):
                     takes = model is self._lead or (kept is None and name.startswith(diffusion.EMA))
                 if takes:
                     self._constants[name] = View(tensor, tensor.shape)
+                elif kept is None:
+                    self._findings.note(
+                        f"Tensors that are no weights are left out, as {self._lead.name} has none.",
+                        name,
+                    )
 
     def _has_no_rule(self, name: str) -> bool:
         return not any(rule.matches(name) for rule in self._stage.recipe.tensors)

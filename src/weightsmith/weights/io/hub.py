@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import json
 import os
+import posixpath
 import re
 import threading
 import time
@@ -31,6 +32,7 @@ from weightsmith.diagnostics.errors import (
 )
 from weightsmith.runtime.fs.files import File, Handle, LocalFile
 from weightsmith.weights.io.formats.side_files import belongs_to_tokenizer
+from weightsmith.weights.io.hub_failures import causes, described, endpoint, response_of, status_of
 from weightsmith.weights.tensor.files import Folder
 
 T = TypeVar("T")
@@ -143,7 +145,7 @@ class HubFolder(Folder):
             what = "cannot be reached"
             if refusal:
                 what = "refuses to list it"
-            trouble = f"the Hugging Face Hub at {_endpoint()} {what} ({_cause(error)})"
+            trouble = f"the Hugging Face Hub at {endpoint()} {what} ({described(error)})"
         if cached:
             self._is_from_cache = True
             warn(f"Using the cached files of {self.label} (commit {cached[0][:7]}): {trouble}.")
@@ -228,6 +230,10 @@ class HubFile(File):
 
     def open(self) -> Handle:
         return self._download().open()
+
+    def sibling(self, name: str) -> File:
+        """The file of that name in the same folder of the repository."""
+        return self._folder.file(posixpath.join(posixpath.dirname(self._name), name))
 
     def read(self, offset: int = 0, count: int | None = None) -> bytes:
         end = self.size if count is None else min(self.size, offset + count)
@@ -315,7 +321,7 @@ class HubFile(File):
                     "Make room there, or set HF_HUB_CACHE to another folder."
                 )
         return _refusal(error, self._folder, self.label) or InputError(
-            f"The download of {self.label} from {_endpoint()} failed ({_cause(error)}). "
+            f"The download of {self.label} from {endpoint()} failed ({described(error)}). "
             "Check the connection and try again; finished files stay in the cache."
         )
 
@@ -331,7 +337,7 @@ def _retried(request: Callable[[], T], may_pass: Callable[[int | None], bool]) -
             return request()
         except Exception as error:
             wait = max(usual, _wait_asked(error))
-            if wait > LONGEST_WAIT or not may_pass(_status(error)):
+            if wait > LONGEST_WAIT or not may_pass(status_of(error)):
                 raise
         if wait > 10:
             warn(f"The Hugging Face Hub asks for a pause of {wait} s. Waiting.", WeightsmithNote)
@@ -340,7 +346,7 @@ def _retried(request: Callable[[], T], may_pass: Callable[[int | None], bool]) -
 
 
 def _wait_asked(error: Exception) -> int:
-    headers = getattr(_response(error), "headers", {})
+    headers = getattr(response_of(error), "headers", {})
     # Every answer has RateLimit. It is the cause only if no requests remain.
     seconds = headers.get("Retry-After", "")
     if spent := re.search(r"\br=0\s*;\s*t=(\d+)", headers.get("RateLimit", "")):
@@ -352,13 +358,13 @@ def _wait_asked(error: Exception) -> int:
 
 def _refusal(error: Exception, folder: HubFolder, file: str = "") -> InputError | None:
     """Explain an answer of the Hub that trying again would not change."""
-    page = f"{_endpoint()}/{folder.repo_id}"
+    page = f"{endpoint()}/{folder.repo_id}"
     log_in = "run `hf auth login` or set HF_TOKEN to a valid token that may read it"
-    if any(isinstance(link, GatedRepoError) for link in _chain(error)):
+    if any(isinstance(link, GatedRepoError) for link in causes(error)):
         return InputError(f"{folder.label} is gated. Ask for access at {page}, then {log_in}.")
     if isinstance(error, RevisionNotFoundError):
         return InputError(f"{folder.label}: no such branch, tag or commit. See {page} for them.")
-    if (status := _status(error)) not in (401, 403, 404):
+    if (status := status_of(error)) not in (401, 403, 404):
         return None
     if file:
         return InputError(f"The Hub refused {file} (HTTP {status}). Check {page}, and {log_in}.")
@@ -368,43 +374,8 @@ def _refusal(error: Exception, folder: HubFolder, file: str = "") -> InputError 
     )
 
 
-def _chain(error: BaseException | None) -> list[BaseException]:
-    links: list[BaseException] = []
-    while error is not None and error not in links:
-        links.append(error)
-        error = error.__cause__ or error.__context__
-    return links
-
-
-def _response(error: Exception) -> Any:
-    responses = (getattr(link, "response", None) for link in _chain(error))
-    return next((response for response in responses if response is not None), None)
-
-
-def _status(error: Exception) -> int | None:
-    return getattr(_response(error), "status_code", None)
-
-
-def _cause(error: Exception) -> str:
-    """Describe a failure without quoting it, as its text can hold a token or a signed URL."""
-    status = _status(error)
-    if status == 429:
-        return "HTTP 429, too many requests"
-    if status:
-        return f"HTTP {status}"
-    if isinstance(error, EOFError) or "Consistency check failed" in str(error):
-        return "it ended early"
-    reasons = (link.strerror for link in reversed(_chain(error)) if isinstance(link, OSError))
-    return next((text for text in reasons if isinstance(text, str)), type(error).__name__)
-
-
 def _headers() -> dict[str, str]:
     return build_hf_headers(library_name="weightsmith")
-
-
-def _endpoint() -> str:
-    """The Hub's address for messages, without any password in it."""
-    return re.sub(r"//[^/]*@", "//", constants.ENDPOINT)
 
 
 def _stays_inside(name: str) -> bool:

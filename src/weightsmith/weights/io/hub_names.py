@@ -19,6 +19,9 @@ _PAGE = re.compile(
 _URI = re.compile(
     rf"(?i:hf)://?(models/)?(?P<repository>[^/@]+(/[^/@]+)?)(@{_REVISION})?(?P<path>/.+)?"
 )
+_IN_CACHE = re.compile(
+    r"/models--(?P<owner>[\w.-]+?)--(?P<name>[\w.-]+)/snapshots/(?P<commit>[^/]+)(?P<path>/.+)?"
+)
 _NOT_MODELS = ("datasets", "spaces", "buckets", "collections")
 
 
@@ -68,3 +71,15 @@ def split_revision(text: str) -> tuple[str, str | None]:
     if match and (_FILE_NAME.fullmatch(revision) or re.match(r"[0-9a-f]{40}/", revision)):
         return name + match["path"], match["revision"]
     return name, revision or None
+
+
+def repository_of(name: str) -> str:
+    """The id of the whole repository, for a name on the Hub with any path and revision."""
+    return "/".join(name.partition("@")[0].split("/")[:2])
+
+
+def in_hub_cache(path: str) -> str | None:
+    """The name on the Hub, with its commit, of a path in huggingface_hub's cache."""
+    if match := _IN_CACHE.search(path):
+        return "{owner}/{name}{path}@{commit}".format(**match.groupdict(""))
+    return None

@@ -16,6 +16,7 @@ from weightsmith.weights.io.formats.side_files import (
     TOKENIZER,
     Json,
     SideFiles,
+    belongs_to_tokenizer,
     find_side_files,
     is_main_file,
     module_folders,
@@ -80,7 +81,10 @@ def _with_side_files(weights: Checkpoint, folder: Folder, entry: str | None) -> 
         place, inputs = location_of(folder), frozenset([folder.location])
         return replace(weights, name=folder.label, locations=(place,), inputs=inputs)
     config = weights.config or read_config(folder)
-    files = {**find_side_files(folder, config), **weights.files}
+    beside = find_side_files(folder, config)
+    if vocabulary_files(weights.files):  # a GGUF file's tokenizer is not mixed with another
+        beside = {name: x for name, x in beside.items() if not belongs_to_tokenizer(name)}
+    files = {**beside, **weights.files}
     tensors = {**weights.tensors, **read_modules(folder, module_folders(files))}
     label, place = folder.label, location_of(folder)
     if folder.revision:

@@ -28,7 +28,9 @@ _STEMS = (
     "open_clip_model.safetensors",
     "adapter_model.safetensors",
     "adapter_model.bin",
+    "adapters.safetensors",
 )
+_LATER_PART = re.compile(r"-(?!00001)\d{5}-of-\d{5}\.gguf$")
 _TRAINER_STATE = re.compile(
     r"(training_args|trainer_state|optimizer|scheduler|scaler|rng_state|random_states|sampler"
     r"|dl_state_dict|dataloader)[\w.-]*|.*optim_states\.pt"
@@ -100,7 +102,9 @@ def read_weights(folder: Folder) -> Checkpoint:
             for name in names
             if name.lower().endswith(suffix) and is_weight_file(name.removesuffix(INDEX))
         )
-        if any(re.search(r"-\d+-of-\d+\.", name) for name in found):
+        if suffix == ".gguf":  # the first part of a split model leads to the others
+            found = [name for name in found if not _LATER_PART.search(name)] or found[:1]
+        elif any(re.search(r"-\d+-of-\d+\.", name) for name in found):
             raise InputError(
                 f"{folder.label} holds shards ({listing(found, 2)}) but no index of them, such as "
                 f"model.safetensors{INDEX}. {fetch_again(folder)}"

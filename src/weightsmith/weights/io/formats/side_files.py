@@ -29,10 +29,10 @@ SPECIAL = "special_tokens_map.json"
 WITHOUT_VOCABULARY = (SETTINGS, ADDED, SPECIAL, "normalizer.json")
 MAX_JSON_DEPTH = 64
 
-# What transformers, peft and diffusers call their weight files.
+# What transformers, peft, diffusers and MLX call their weight files.
 STANDARD_NAME = re.compile(
     r"(pytorch_|adapter_|diffusion_pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)"
-    r"(\.index\.json)?"
+    r"(\.index\.json)?|(adapters|pytorch_lora_weights)\.safetensors"
 )
 # A variant, such as fp16. Its index has had the variant's name in two places.
 VARIANT = re.compile(
@@ -82,6 +82,10 @@ def refuse_one_shard(name: str, label: str) -> None:
 
 def belongs_to_tokenizer(name: str) -> bool:
     return bool(TOKENIZER_FILES.fullmatch(name) or CHAT_TEMPLATE_FILES.fullmatch(name))
+
+
+def is_side_file(name: str) -> bool:
+    return belongs_to_tokenizer(name) or _OTHER_FILES.fullmatch(name) is not None
 
 
 def section(config: Json, key: str) -> Json:
@@ -137,19 +141,14 @@ def module_folders(files: SideFiles) -> list[str]:
 
 def find_side_files(folder: Folder, config: Json | None) -> dict[str, File]:
     """All but the config. Python files count if a config names them; they are never run."""
-    patterns = TOKENIZER_FILES, CHAT_TEMPLATE_FILES, _OTHER_FILES
     names = sorted(folder.names | folder.uncached)
-    files = {
-        name: folder.file(name)
-        for name in names
-        if any(pattern.fullmatch(name) for pattern in patterns)
-    }
+    files = {name: folder.file(name) for name in names if is_side_file(name)}
     if code := [name for name in names if name.endswith(".py") and "/" not in name]:
         files |= _named_code(folder, code, [config or {}, *_other_configs(files)])
     modules = module_folders(files)
     for name in names:
         module, _, inner = name.partition("/")
-        if module in modules and (inner == CONFIG or any(p.fullmatch(inner) for p in patterns)):
+        if module in modules and (inner == CONFIG or is_side_file(inner)):
             files[name] = folder.file(name)
     return files
 

@@ -67,7 +67,9 @@ def folder_layout(checkpoint: Checkpoint, shard_size: int) -> Layout:
         files[CONFIG] = write_json(config)
     is_adapter = "adapter_config.json" in files and config is None
     stem = WEIGHTS
-    if is_adapter:
+    if checkpoint.weights_file:
+        is_adapter, stem = True, checkpoint.weights_file
+    elif is_adapter:
         stem = f"adapter_{WEIGHTS}"
     elif is_of_diffusers(config):
         stem = DIFFUSERS_WEIGHTS

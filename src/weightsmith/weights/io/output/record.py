@@ -38,24 +38,46 @@ class MergeRecord:
     def files(self, folder: Path) -> dict[str, bytes]:
         texts = {RECIPE: self.recipe_text(folder)}
         if self.card is not None:
-            texts[MODEL_CARD] = self.card + _seal(self.card)
+            texts[MODEL_CARD] = sealed_card(self.card)
         return {name: text.encode(errors="backslashreplace") for name, text in texts.items()}
 
 
 def is_unedited_card(path: Path) -> bool:
     """Whether it is a model card just as a merge wrote it."""
     try:
-        text = path.read_bytes().decode()
-    except (OSError, UnicodeDecodeError):
+        return unedited_card(path.read_bytes()) is not None
+    except OSError:
         return False
+
+
+def unedited_card(content: bytes) -> str | None:
+    """Its text without the seal, or None if weightsmith did not write it just so."""
+    text = content.decode(errors="replace")
     card = text.rpartition(_SEAL)[0]
-    return text == card + _seal(card) or bool(_CARD_OF_FIRST_RELEASE.fullmatch(text))
+    if text == sealed_card(card):
+        return card
+    if _CARD_OF_FIRST_RELEASE.fullmatch(text):
+        return text
+    return None
 
 
-def _seal(card: str) -> str:
-    """A comment, which no viewer shows."""
+def sealed_card(card: str) -> str:
+    """The seal is a comment, which no viewer shows."""
     digest = hashlib.sha256(card.encode(errors="backslashreplace")).hexdigest()[:16]
-    return f"{_SEAL}{digest} -->\n"
+    return f"{card}{_SEAL}{digest} -->\n"
+
+
+def hub_link(repository: str) -> str:
+    return f"[{code_span(repository)}](https://huggingface.co/{repository})"
+
+
+def code_span(text: str) -> str:
+    """A Markdown code span, in which any text stays text."""
+    text = "".join(character if character.isprintable() else " " for character in text)
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    if "`" in text:
+        return f"{fence} {text} {fence}"
+    return f"`{text}`"
 
 
 def _spelt_from(folder: Path, value: Any) -> Any:

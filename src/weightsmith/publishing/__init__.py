@@ -1,0 +1,1 @@
+"""Uploading a model to the Hugging Face Hub, with its card."""
