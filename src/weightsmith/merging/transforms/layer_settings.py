@@ -19,14 +19,21 @@ Origins = Sequence[tuple[Model, int]]  # for each output layer, a layer that it 
 _Kind = frozenset[tuple[str, Shape]]
 
 _LAYER_NUMBERS = re.compile(
-    r"(mlp_only|cross_attention|moe|dense|full_attention|index)_layers|\w*layer_(ids|idx|indices)"
+    r"(mlp_only|cross_attention|moe|dense|full_attention)_layers|\w*layer_(ids|idx|indices)"
     r"|\w*_(idxs|indexes)"
 )
 _LIKELY_PER_LAYER = re.compile(
     r"layer|type|pattern|block|heads|intermediate|window|experts|limit|theta|rotary"
 )
 _LEADING_DENSE = ("first_k_dense_replace", "num_dense_layers", "moe_layer_start_index")
-_BOUND_TO_PLACES = ("hidden_size_per_layer_input", "num_kv_shared_layers")
+_BOUND_TO_PLACES = (
+    "hidden_size_per_layer_input",
+    "num_kv_shared_layers",
+    "kv_source_layers",
+    "ple_layer_ids",
+    "n_layers_per_attn_res_block",
+    "n_recurrent_layers",
+)
 # Keys that make every n-th layer special, and the list that overrides each.
 _PERIODS = {
     "attn_layer_period": "",
@@ -70,6 +77,11 @@ def _relist(values: Json, name: str, stack: Stack, origins: Origins) -> Iterator
     own = {model: _explicit(section(model.config, name), model, stack) for model, _ in origins}
     old = range(stack.depth)
     for key, value in _explicit(values, None, stack).items():
+        if key in _BOUND_TO_PLACES and value:
+            raise InputError(
+                f"Other parts of this model depend on each layer's place ({key} is {value}), so "
+                "its layers cannot be moved. Keep every layer at its own number."
+            )
         # For each new layer: this setting in the model that it comes from, and its old number.
         theirs: list[tuple[Any, int]] = []
         for model, number in origins:
@@ -111,11 +123,6 @@ def _relist(values: Json, name: str, stack: Stack, origins: Origins) -> Iterator
             yield [number % value for number in old]
         elif key.endswith("layer_end_index") and value == stack.depth - 1:
             values[key] = len(origins) - 1
-        elif key in _BOUND_TO_PLACES:
-            raise InputError(
-                f"Other parts of this model depend on each layer's place ({key} is {value}), so "
-                "its layers cannot be moved. Keep every layer at its own number."
-            )
     if "attention_types" in values and isinstance(values.get("attention_layers"), list):
         values["attention_types"] = [[values["attention_layers"], 1]]
     kinds = values.get("layer_types") or ["full_attention"]
@@ -126,7 +133,7 @@ def _relist(values: Json, name: str, stack: Stack, origins: Origins) -> Iterator
         )
 
 
-def _override(per_layer_config: Json, number: int) -> Json | None:
+def _override(per_layer_config: Json, number: int) -> object:
     """Its keys are layer numbers, which may be padded with zeros."""
     for key, settings in per_layer_config.items():
         if key.isdecimal() and int(key) == number:

@@ -9,18 +9,10 @@ _MODEL_TYPES = {
     "diffllama": "each layer's number sets its lambda",
     "beam": "each layer's number scales its residuals",
 }
-_SETTINGS = (
-    "scale_attn_by_inverse_layer_idx",
-    "n_layers_per_attn_res_block",
-    "n_recurrent_layers",
-    "ple_layer_ids",
-    "kv_source_layers",
-)
 
 
 def why_places_matter(settings: Json) -> str | None:
     """Why a layer of a model with these settings would compute something else in another place."""
-    for key in _SETTINGS:
-        if value := settings.get(key):
-            return f"{key} is {value}"
+    if settings.get("scale_attn_by_inverse_layer_idx"):
+        return "each layer's number scales its attention (scale_attn_by_inverse_layer_idx)"
     return _MODEL_TYPES.get(str(settings.get("model_type")))

@@ -14,6 +14,7 @@ from weightsmith.weights.comparing import equal
 from weightsmith.weights.engine.evaluating import each_named
 from weightsmith.weights.engine.spilling import explained
 from weightsmith.weights.engine.steps import rounded
+from weightsmith.weights.interop.layouts import in_layout_of
 from weightsmith.weights.interop.live import described_by, fill_in_place, unwrapped
 from weightsmith.weights.naming import match_names
 from weightsmith.weights.operands import compare_rows
@@ -86,8 +87,10 @@ class _Filling:
         model = unwrapped(model)
         state = model.state_dict()
         targets = {name: x for name, x in lazy_tensors(state).items() if isinstance(x, TorchTensor)}
-        renamed = match_names(checkpoint, targets)
-        offered = {renamed.get(name, name): tensor for name, tensor in checkpoint.items()}
+        shapes = {name: target.shape for name, target in targets.items()}
+        offered = in_layout_of(checkpoint, shapes, [checkpoint.config or {}])
+        renamed = match_names(offered, targets)
+        offered = {renamed.get(name, name): tensor for name, tensor in offered.items()}
         offered = with_implied_head(offered, checkpoint.config, targets)
         unmatched = offered.keys() - targets.keys() and set(needed or targets) - offered.keys()
         if unmatched and hasattr(type(model), "config_class"):
@@ -183,7 +186,7 @@ def _pair(
 
 
 def _converted(checkpoint: Checkpoint, model: Any, strict: bool) -> dict[str, LazyTensor] | None:
-    """Have transformers convert a stored layout to its live one, such as fused experts."""
+    """Have transformers convert a stored layout in the ways that `in_layout_of` cannot."""
     config = getattr(model, "config", None)
     if (checkpoint.config or {}).get("model_type") != getattr(config, "model_type", ""):
         return None
