@@ -2,8 +2,10 @@
 
 import copy
 import json
+import re
 import shutil
 from contextlib import suppress
+from pathlib import Path
 
 import diffusers
 import pytest
@@ -15,6 +17,7 @@ from safetensors.torch import load_file, save_file
 
 import weightsmith as ws
 from fake_hub import FakeHub
+from weightsmith.cli import main
 from weightsmith.diagnostics.errors import (
     InputError,
     WeightsmithError,
@@ -172,6 +175,21 @@ def test_variants_shards_and_pickles_are_read(pair, tmp_path):
     assert not [file for file in out.rglob("*.json") if str(tmp_path) in file.read_text()]
 
 
+def test_the_manuals_recipe(pipelines, tmp_path, monkeypatch):
+    page = (Path(__file__).parents[2] / "docs/diffusion.md").read_text()
+    monkeypatch.chdir(tmp_path)
+    Path("blend.yml").write_text(re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1])
+    for name, source in zip(["photo", "paint"], pipelines["unet"], strict=True):
+        shutil.copytree(source, f"pipelines/{name}")
+    assert main(["merge", "blend.yml", "pipelines/blend"]) == 0
+    photo, paint, blend = (
+        parameters(loaded(f"pipelines/{x}")) for x in ("photo", "paint", "blend")
+    )
+    for name, tensor in blend.items():
+        share = {"unet": 0.75, "text_encoder": 0.5, "vae": 0.0}[name.partition("/")[0]]
+        torch.testing.assert_close(tensor, torch.lerp(photo[name], paint[name], share))
+
+
 def test_each_component_keeps_its_type(pair, tmp_path):
     for folder in pair:
         loaded(folder).text_encoder.half().save_pretrained(folder / "text_encoder")
@@ -200,7 +218,8 @@ def test_filters_rules_and_gradients_name_components(pipelines, tmp_path):
     for name, tensor in result.items():
         share = float(name.startswith("vae/"))
         if name.startswith("transformer/transformer_blocks"):
-            share = [0, 1 / 3, 1 / 2][int(name.split(".")[1])]
+            weight = int(name.split(".")[1]) / 3  # the single block is the fourth
+            share = weight / (1 + weight)
         torch.testing.assert_close(tensor, torch.lerp(ours[name], theirs[name], share))
 
 
@@ -371,7 +390,8 @@ def with_ema(tensors):
 
 
 def merge_files(folder, a, b, **keys):
-    torch.save({"state_dict": a, "global_step": 9, "callbacks": {}}, folder / "a.ckpt")
+    callbacks = {torch.nn.Identity: {"best": torch.tensor(0.1)}}  # Lightning keyed them by class
+    torch.save({"state_dict": a, "global_step": 9, "callbacks": callbacks}, folder / "a.ckpt")
     save_file(b, folder / "b.safetensors")
     merged = merge(folder / "a.ckpt", folder / "b.safetensors", **keys)
     return merged.save(folder / "out.safetensors", overwrite=True)

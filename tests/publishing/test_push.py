@@ -13,6 +13,7 @@ import transformers
 from huggingface_hub import HfApi, ModelCard
 from safetensors.numpy import save_file
 
+import chatting
 import runs
 import tiny
 import weightsmith as ws
@@ -209,6 +210,39 @@ def test_a_merge_of_an_experiment_has_its_scores(hub, experiment):
     assert not [name for name, x in hub.files(REPO).items() if b"secret" in x or b"../" in x]
     with pytest.raises(InputError, match=r"whole experiment.*merges/mean"):
         push(out, REPO)
+
+
+def test_exports_have_their_own_scores_and_their_merges_recipe(hub, tmp_path):
+    base = chatting.base(tmp_path / "base", chatting.CHATML, hidden_size=32, intermediate_size=64)
+    hub.add("ada/base", base)
+    tasks = {}
+    for name in "ab":
+        expert = str(adapter_for(base, tmp_path / name, "ada/base"))
+        tasks[name] = {"type": "causal_lm", "data": {"test": [{"text": "abcd"}]}, "expert": expert}
+    config = {
+        "base": "ada/base",
+        "tasks": tasks,
+        "merges": {"mean": "linear"},
+        "export": [{"format": "gguf", "quantize": "Q8_0"}, {"format": "adapter"}],
+    }
+    results = ws.run(config, out=tmp_path / "run", quiet=True)
+    gguf, adapter = (row for row in results.rows if row.export)
+    for row, tag, relation in (gguf, "gguf", "finetune"), (adapter, "lora", "adapter"):
+        push(tmp_path / "run" / row.export.path, REPO)
+        card = card_of(hub)
+        assert (card.data.base_model, card.data.base_model_relation) == (["ada/base"], relation)
+        assert tag in card.data.tags
+        assert "merge_method: linear" in card.text
+        line = next(line for line in card.text.splitlines() if line.startswith("| `a`"))
+        figures = [float(cell.split()[0]) for cell in line.split("|")[-3:-1]]
+        assert figures == pytest.approx([results["mean"].scores["a"], row.scores["a"]], rel=1e-3)
+    assert {"mean-Q8_0.gguf", "mean-Q8_0.Modelfile"} < hub.files(REPO).keys()
+    assert not [name for name, data in hub.files(REPO).items() if b"pytest" in data]
+    read_back = ws.load(f"{REPO}/mean-Q8_0.gguf").state_dict()
+    torch.testing.assert_close(read_back, ws.load(tmp_path / "run" / gguf.export.path).state_dict())
+    torch.testing.assert_close(
+        ws.load(REPO).state_dict(), ws.load(tmp_path / "run/merges/mean").state_dict()
+    )
 
 
 def test_weights_that_changed_since_get_no_scores(hub, experiment, tmp_path):

@@ -41,8 +41,11 @@ def card_for(
         base = _base_of_adapter(contents)
         if base is None and found and BASE in found.results.models:
             base = _hub_id(found.results.models[BASE].source)
-        bases = [base] if base else []
-        sections.append(f"This is an adapter for {hub_link(base) if base else 'a local model'}.")
+        if base:
+            bases = [base]
+            sections.append(f"This is an adapter for {hub_link(base)}.")
+        elif metadata.get("base_model_relation") != "adapter":
+            bases = []  # the other inputs are not what it is applied to
     if contents.path.is_file():
         sections.append(f"The weights are in {code_span(contents.path.name)}.")
     if found:

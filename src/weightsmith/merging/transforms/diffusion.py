@@ -14,6 +14,7 @@ from weightsmith.merging.stage_inputs import StageInputs
 from weightsmith.merging.transforms.transform import Draft, Transform
 from weightsmith.runtime.fs.json_files import write_json
 from weightsmith.weights import diffusion
+from weightsmith.weights.checkpoint import Checkpoint
 from weightsmith.weights.io.formats.components import component_classes, inside, is_pipeline
 from weightsmith.weights.io.formats.side_files import PIPELINE, SCHEDULER
 from weightsmith.weights.tensor.lazy import LazyTensor
@@ -146,8 +147,12 @@ class DiffusionParts(Transform):
         expected, found = inside(component, stored), inside(component, made)
         if not found or self._findings.failed:
             return  # a rule has dropped it whole, or the cause has been reported
+        # A loader does without these, so another input may have brought them.
+        tied = Checkpoint(inside(component, draft.tensors))
+        optional = {*tied.ties, *tied.ties.values()} - expected.keys()
         for name in dict.fromkeys([*expected, *found]):
-            if expected.get(name) != found.get(name) and not name.endswith("position_ids"):
+            is_optional = name in optional or name.endswith("position_ids")
+            if expected.get(name) != found.get(name) and not is_optional:
                 self._findings.fault(
                     f"The result's {component} would not fit its config, which is that of "
                     f"{owner.name}. Keep its layers and sizes, or merge that subfolder by itself.",
