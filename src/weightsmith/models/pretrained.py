@@ -21,6 +21,7 @@ from weightsmith.models.family import Family
 from weightsmith.models.heads import FittedHead, Head, Headed, refuse_dense
 from weightsmith.models.holding import Holding
 from weightsmith.models.narrow import hold, store_as
+from weightsmith.models.unpacking import is_gguf, unpacked
 from weightsmith.runtime.fs.json_files import content, read_json
 from weightsmith.weights.checkpoint import Checkpoint
 from weightsmith.weights.io.formats.side_files import GENERATION
@@ -225,6 +226,9 @@ class Pretrained(Family):
 
 def fetched(kind: Any, path: str, what: str, **options: Any) -> Any:
     """`from_pretrained` on a folder, or on a Hub repository or a subfolder of one."""
+    if is_gguf(path):
+        with unpacked(path, with_weights=what == "the model") as folder:
+            return fetched(kind, folder, what, **options)
     if os.path.isdir(path):
         name, revision = os.path.abspath(path), None
     else:
@@ -265,10 +269,12 @@ def fetched_model(
         **options or {},
     )
     # For an adapter, which must name the very base that it was trained on.
-    if os.path.isdir(path):
+    if os.path.exists(path):
         model.typed_path = os.path.normpath(path)
     else:
         model.hub_revision = path.partition("@")[2] or None
+    if is_gguf(path):  # and not the folder that it was unpacked in
+        model.name_or_path = model.config.name_or_path = path
     resized = [key if isinstance(key, str) else key[0] for key in report["mismatched_keys"]]
     fresh = sorted({*report["missing_keys"], *resized})
     prefix = "" if model.base_model is model else f"{model.base_model_prefix}."

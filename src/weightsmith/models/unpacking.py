@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from weightsmith.diagnostics.errors import WeightsmithNote
+from weightsmith.weights.io.locations import Location
 from weightsmith.weights.loading import load
 
 
@@ -17,13 +18,13 @@ def is_gguf(path: str) -> bool:
     """A file here or on the Hub, or a folder that holds such files and no config."""
     if Path(path).is_dir():
         return not Path(path, "config.json").exists() and any(Path(path).glob("*.gguf"))
-    return any(name.lower().endswith(".gguf") for name in (path, path.rpartition("@")[0]))
+    return Location(path, literal=False).parsed().name.lower().endswith(".gguf")
 
 
 @contextmanager
 def unpacked(path: str, with_weights: bool) -> Iterator[str]:
     with warnings.catch_warnings():
-        if not with_weights:  # that they are quantised does not matter, then
+        if not with_weights:  # the note that they are quantised does not matter, then
             warnings.simplefilter("ignore", WeightsmithNote)
         checkpoint = load(path)
     if not with_weights:
