@@ -1,11 +1,14 @@
 """A tiny model of each family that goes into GGUF, and what transformers computes with it."""
 
+import contextlib
+
 import numpy as np
 import torch
 import transformers
 
 import tiny
 import tiny_tokenizers
+import weightsmith as ws
 
 SIZES = {
     "vocab_size": tiny_tokenizers.ROWS,
@@ -104,3 +107,13 @@ def error(found, expected):
     """The largest difference, as a share of the logits' spread."""
     assert found.shape == expected.shape
     return np.abs(found - expected).max() / expected.std()
+
+
+@contextlib.contextmanager
+def read_or_named(path):
+    """A damaged file may still be readable. If not, the error must name it."""
+    try:
+        yield
+    except ws.InputError as error:
+        if path.name not in str(error):
+            raise

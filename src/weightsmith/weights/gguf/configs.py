@@ -106,12 +106,19 @@ def architecture_of(metadata: Metadata) -> str:
     return architecture
 
 
-def family_in(architecture: str, names: Collection[str], is_granite_4: bool = False) -> Family:
-    """Several families share an architecture, and their tensors tell some of them apart."""
-    if is_granite_4:
+def _family(metadata: Metadata, stored: Values, names: Collection[str]) -> Family:
+    """Several families share an architecture."""
+    architecture = architecture_of(metadata)
+    is_hybrid = stored.get("ssm.conv_kernel") or stored.get("rope.scaling.finetuned") is False
+    if architecture.startswith("granite") and is_hybrid:
         return FAMILIES["granitemoehybrid"]
     if architecture == "llama" and any("_exps." in name for name in names):
         return FAMILIES["mixtral"]
+    # Without biases or a window the two compute the same, so a guess by the name is safe.
+    if architecture == "llama" and not any(name.endswith(".bias") for name in names):
+        titles = (metadata.get(f"general.{key}") for key in ("name", "base_model.0.name"))
+        if any("mistral" in str(title).lower() for title in titles):
+            return FAMILIES["mistral"]
     if architecture == "granitemoe" and any("_shexp." in name for name in names):
         return FAMILIES["granitemoeshared"]
     return next(family for family in FAMILIES.values() if family.architecture == architecture)
@@ -132,12 +139,8 @@ def _stored(metadata: Metadata, architecture: str) -> Values:
 def _derived(
     metadata: Metadata, shapes: Mapping[str, Shape], rope_factors: Mapping[str, Array]
 ) -> Json:
-    architecture = architecture_of(metadata)
-    stored = _stored(metadata, architecture)
-    is_granite_4 = architecture.startswith("granite") and (
-        stored.get("ssm.conv_kernel") or stored.get("rope.scaling.finetuned") is False
-    )
-    family = family_in(architecture, shapes, bool(is_granite_4))
+    stored = _stored(metadata, architecture_of(metadata))
+    family = _family(metadata, stored, shapes)
     if len(embedding := shapes.get("token_embd.weight", ())) != 2:
         raise InputError("It lacks the matrix token_embd.weight.")
     hidden, heads = stored.count("embedding_length"), stored.count("attention.head_count")
@@ -171,7 +174,7 @@ def _derived(
         config |= _gemma_config(family, stored, config)
     if family.is_granite:
         config |= _granite_config(family, stored, config)
-    if family.architecture == "phi3":
+    if family.model_type in ("phi3", "mistral"):
         config["sliding_window"] = stored.count("attention.sliding_window", 0, least=0) or None
     return config
 

@@ -28,7 +28,7 @@ MAX_DIMENSIONS = 4
 
 _CHUNK_BYTES = 1 << 20
 _TEXT, _LIST = 8, 9  # the two types of value that are not numbers
-_NUMBERS = {
+_NUMBERS: dict[int, np.dtype[Any]] = {
     0: np.dtype("u1"),
     1: np.dtype("i1"),
     2: np.dtype("<u2"),

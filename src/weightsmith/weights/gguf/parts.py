@@ -6,6 +6,7 @@ import itertools
 import re
 from collections import Counter
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
@@ -28,6 +29,10 @@ class Stored:
     sizes: Counter[BlockType]  # how many elements are of each type
 
 
+def holds_adapter(metadata: Metadata) -> bool:
+    return str(metadata.get("general.type")) == "adapter"
+
+
 def read_stored(file: File) -> Stored:
     first = read_container(file)
     stored = Stored(first.metadata, {}, Counter())
@@ -44,7 +49,12 @@ def read_stored(file: File) -> Stored:
 
 
 def _sibling(file: File, name: str) -> File:
-    return LocalFile(file.path().with_name(name), file.label.rpartition("/")[0] + "/" + name)
+    if isinstance(file, LocalFile):
+        return LocalFile(file.path().with_name(name), str(Path(file.label).with_name(name)))
+    from weightsmith.weights.io.hub import HubFile
+
+    assert isinstance(file, HubFile)
+    return file.sibling(name)
 
 
 def _split(metadata: Metadata, key: str) -> int:
