@@ -12,7 +12,7 @@ from weightsmith.merging.architecture.layers import in_layer
 from weightsmith.weights.checkpoint import Checkpoint
 from weightsmith.weights.io.formats.side_files import belongs_to_tokenizer, vocabulary_files
 from weightsmith.weights.io.writer import check_name
-from weightsmith.weights.loading import ModelLoader, load
+from weightsmith.weights.loading import ModelLoader, is_adapter, load, load_adapter
 from weightsmith.weights.naming import match_names
 
 
@@ -37,12 +37,39 @@ def convert(
 def converted(source: Any, out: Path, dialect: str | None, base: Any) -> Checkpoint:
     """What is to be saved as `out`."""
     check_name(out)
+    if is_adapter(source):
+        return _converted_adapter(source, out, dialect, base)
     if dialect is not None:
         raise InputError("Only an adapter has a dialect, and this is a model. Leave --dialect out.")
     model = load(source)
     if base is None:
         return model
     return _with_files_of(model, _lender(base))
+
+
+def _converted_adapter(source: Any, out: Path, dialect: str | None, base: Any) -> Checkpoint:
+    from weightsmith.weights.interop.adapters.dialects import written
+
+    adapter, suffix = load_adapter(source), out.suffix.lower()
+    if suffix != ".gguf":
+        model = None if base is None else load(base)
+        return written(
+            adapter, dialect or adapter.dialect, model, one_file=suffix == ".safetensors"
+        )
+    if dialect is not None:
+        raise InputError("A GGUF adapter has no dialect. Leave --dialect out.")
+    if base is None:
+        try:
+            model = ModelLoader().load_tokenizer(adapter.base(), None)
+        except InputError as error:
+            raise InputError(
+                f"A GGUF adapter needs the config of the base of {adapter.name}: {error} Name the "
+                "base with --base."
+            ) from error
+    else:
+        model = _lender(base)
+    # A base without weights lends only its config.
+    return replace(written(adapter, "peft", model or None), under=model)
 
 
 def _lender(base: Any) -> Checkpoint:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Callable, Hashable, Mapping, Set
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,9 +10,11 @@ from typing import TYPE_CHECKING, Any
 from weightsmith.config.paths import local_path
 from weightsmith.diagnostics.errors import InputError, warn
 from weightsmith.weights.checkpoint import Checkpoint
+from weightsmith.weights.interop.adapter_names import DIFFUSERS_WEIGHTS, is_factor
 from weightsmith.weights.interop.quantization import dequantized
 from weightsmith.weights.io.formats.side_files import INDEX
 from weightsmith.weights.io.locations import Location, model_in, not_found, open_hub_folder
+from weightsmith.weights.io.sharded.own import is_adapter_checkpoint
 from weightsmith.weights.io.stored import open_side_files, open_stored, read_folder
 from weightsmith.weights.io.weight_files import NoWeightsError
 from weightsmith.weights.tensor.wrapping import is_module, kept_tensors
@@ -22,8 +23,8 @@ if TYPE_CHECKING:
     from weightsmith.weights.interop.adapters.adapter import Adapter
     from weightsmith.weights.kinship import Relatedness
 
-_FACTOR = re.compile(r"(^|\.)lora[._](embedding_)?(A|B|up|down)(\.|$)")
 _CONFIGS = "adapter_config.json", "config.json"
+_OF_MODELS = "config.json", "model_index.json"
 _MAIN_FILES = [
     stem + end for stem in ("model.safetensors", "pytorch_model.bin") for end in ("", INDEX)
 ]
@@ -65,6 +66,20 @@ def load(source: Any, *, revision: str | None = None, allow_crimes: bool = False
     )
 
 
+def load_adapter(source: str | os.PathLike[str]) -> Adapter:
+    """Open an adapter of any dialect, without its base. It is a folder, a file or a Hub id."""
+    return ModelLoader().adapter(Location(os.fspath(source), literal=False))
+
+
+def is_adapter(source: Any) -> bool:
+    """Whether this names an adapter alone, and not a model or `base+adapter`."""
+    if not isinstance(source, str | os.PathLike):
+        return False
+    loader = ModelLoader()
+    model, lora = loader.split(os.fspath(source))
+    return lora is None and loader.is_adapter(model)
+
+
 def _refuse_live_adapters(model: Any) -> None:
     for module in model.modules():
         if any(kind.__module__.startswith("peft.") for kind in type(module).__mro__):
@@ -97,7 +112,7 @@ class ModelLoader:
     def load(self, model: str | Location | Checkpoint, lora: Location | None = None) -> Checkpoint:
         """The model's true values: dequantised, and with any adapter applied."""
         if isinstance(model, str):
-            model, written = self._split(model)
+            model, written = self.split(model)
             base = self.load(model, written)
         elif isinstance(model, Checkpoint):
             base = self._usable(model, model)
@@ -109,7 +124,7 @@ class ModelLoader:
             base = self._open(model, gets_adapter=lora is not None)
         if lora is None:
             return base
-        return self._apply(base, self._adapter(lora))
+        return self._apply(base, self.adapter(lora))
 
     def load_tokenizer(
         self, model: str | Location | Checkpoint, lora: Location | None
@@ -123,7 +138,8 @@ class ModelLoader:
             place = Location(model, literal=False) if isinstance(model, str) else model
             return open_side_files(place, self._beside)
 
-    def _split(self, text: str) -> tuple[Location, Location | None]:
+    def split(self, text: str) -> tuple[Location, Location | None]:
+        """The two sides of `base+adapter`, or a model alone."""
         if "+" not in text or text in self.named or local_path(text, self._beside):
             return Location(text, literal=False), None
         parts = [part.strip() for part in text.split("+")]
@@ -135,10 +151,8 @@ class ModelLoader:
         return Location(parts[0], literal=False), Location(parts[1], literal=False)
 
     def _open(self, location: Location, gets_adapter: bool = False) -> Checkpoint:
-        location = location.parsed(self._beside)
+        location = self._within_run(location)
         path = local_path(location.name, self._beside)
-        if path and (inner := model_in(str(path))) != str(path):
-            return self._open(Location(inner))
         key = path.resolve() if path else location
         if key not in self._loaded:
             self._loaded[key] = self._read(location, path)
@@ -152,12 +166,14 @@ class ModelLoader:
             return self._on_own_base(location)
         if path:
             stored = open_stored(location, self._beside)
+            if stored.config is None and any(map(is_factor, stored)):
+                return self._on_own_base(location)
             return self._usable(stored.locations, stored)
         folder = open_hub_folder(location)
+        if _is_diffusers_adapter(folder.names):
+            return self._on_own_base(location)
         stored = read_folder(folder)
-        # An adapter is told by its tensors, as a cache may lack its config.
-        prefixes = "base_model.model.", "prompt_embeddings"
-        if any(name.startswith(prefixes) or _FACTOR.search(name) for name in stored):
+        if _holds_adapter(stored):
             return self._on_own_base(stored.locations[0])
         if file := _model_among(folder.names | folder.uncached):
             self._mixed_repositories[location] = file
@@ -166,7 +182,7 @@ class ModelLoader:
     def _usable(self, key: Hashable, checkpoint: Checkpoint) -> Checkpoint:
         if key not in self._loaded:
             for name in checkpoint:
-                if "lora" in name and _FACTOR.search(name):
+                if is_factor(name):
                     raise InputError(
                         f"{checkpoint.name} holds LoRA factors, such as {name}, and only their "
                         "products can be merged. Save the adapter with peft's save_pretrained(), "
@@ -175,16 +191,38 @@ class ModelLoader:
             self._loaded[key] = dequantized(checkpoint)
         return self._loaded[key]
 
-    def _adapter(self, location: Location) -> Adapter:
-        from weightsmith.weights.interop.adapters.adapter import open_folder, read_adapter
+    def is_adapter(self, location: Location) -> bool:
+        if location.name in self.named:
+            return False
+        location = self._within_run(location)
+        if path := local_path(location.name, self._beside):
+            if _is_adapter(path):
+                return True
+            if (path / "config.json").exists():
+                return False
+            stored = open_stored(location, self._beside)
+            return stored.config is None and any(map(is_factor, stored))
+        folder = open_hub_folder(location)
+        return _is_diffusers_adapter(folder.names) or _holds_adapter(read_folder(folder))
 
-        location = location.parsed(self._beside)
+    def adapter(self, location: Location) -> Adapter:
+        from weightsmith.weights.interop.adapters.opening import open_adapter
+
+        location = self._within_run(location)
         if location not in self._adapters:
-            self._adapters[location] = read_adapter(open_folder(location, self._beside))
+            self._adapters[location] = open_adapter(location, self._beside)
         return self._adapters[location]
 
+    def _within_run(self, location: Location) -> Location:
+        """The folder of a training run stands for what it made."""
+        location = location.parsed(self._beside)
+        path = local_path(location.name, self._beside)
+        if path and (inner := model_in(str(path))) != str(path):
+            return Location(inner)
+        return location
+
     def _on_own_base(self, location: Location) -> Checkpoint:
-        adapter = self._adapter(location)
+        adapter = self.adapter(location)
         place = adapter.stored.locations
         if place in self._awaiting_base:
             raise InputError("It names itself as its base.")
@@ -204,7 +242,9 @@ class ModelLoader:
         from weightsmith.weights.interop.adapters.applying import apply_adapter
         from weightsmith.weights.interop.adapters.lineage import compare_with_own_base
 
-        key = base, frozenset(path.resolve() for path in adapter.stored.inputs)
+        # One folder may hold several adapters, each in a file of its own.
+        places = frozenset(path.resolve() for path in adapter.stored.inputs)
+        key = base, places, adapter.stored.weights_file
         if key not in self._loaded:
             self._loaded[key] = apply_adapter(base, adapter)
         if key not in self._verdicts:
@@ -237,10 +277,22 @@ def _is_adapter(path: Path) -> bool:
         is_part = path.name.startswith(("adapter_model.", "adapter_config."))
         return is_part and (path.parent / "adapter_config.json").exists()
     if not os.path.exists(path / "adapter_config.json"):
-        return False
+        present = {name for name in (DIFFUSERS_WEIGHTS, *_OF_MODELS) if os.path.exists(path / name)}
+        return _is_diffusers_adapter(present) or is_adapter_checkpoint(path)
     if whole := _model_beside_adapter(path):
         raise _mixed_refusal(str(path), f"Name {whole}")
     return True
+
+
+def _is_diffusers_adapter(names: Set[str]) -> bool:
+    """Its folder often holds a second copy in kohya's dialect."""
+    return DIFFUSERS_WEIGHTS in names and names.isdisjoint(_OF_MODELS)
+
+
+def _holds_adapter(stored: Checkpoint) -> bool:
+    """On the Hub an adapter is told by its tensors, as a cache may lack its config."""
+    prefixes = "base_model.model.", "prompt_embeddings"
+    return any(name.startswith(prefixes) or is_factor(name) for name in stored)
 
 
 def _mixed_refusal(name: str, for_the_model: str) -> InputError:

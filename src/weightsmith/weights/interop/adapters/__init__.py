@@ -1,1 +1,1 @@
-"""LoRA adapters as peft saves them, applied lazily to a base."""
+"""Adapters of every dialect: read into one form, applied lazily to a base, and written."""

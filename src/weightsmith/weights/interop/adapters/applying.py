@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from weightsmith.diagnostics.errors import InputError, Problems, WeightsmithNote, listing, warn
@@ -11,10 +12,16 @@ from weightsmith.weights.checkpoint import Checkpoint
 from weightsmith.weights.comparing import equal
 from weightsmith.weights.engine.expressions import Deferred
 from weightsmith.weights.engine.steps import typed
-from weightsmith.weights.interop.adapters.adapter import ADAPTER_CONFIG, MERGE_IN_PEFT, Adapter
-from weightsmith.weights.interop.adapters.contents import Contents, sort_contents
-from weightsmith.weights.interop.adapters.lora import adapted_bias, adapted_weight
+from weightsmith.weights.interop.adapters.adapter import Adapter
+from weightsmith.weights.interop.adapters.lora import (
+    Slot,
+    adapted_bias,
+    adapted_in_parts,
+    adapted_weight,
+    with_token_rows,
+)
 from weightsmith.weights.interop.adapters.names import conv1d_weights, find_names
+from weightsmith.weights.interop.adapters.placing import placed_on
 from weightsmith.weights.interop.adapters.reshaping import with_task_head, with_vocabulary
 from weightsmith.weights.interop.adapters.side_files import with_side_files
 from weightsmith.weights.io.formats.side_files import with_setting
@@ -32,8 +39,8 @@ Tensors = dict[str, LazyTensor]
 
 def apply_adapter(base: Checkpoint, adapter: Adapter) -> Checkpoint:
     try:
-        contents = sort_contents(adapter)
-        model = _adapted(with_task_head(base, adapter, contents), adapter, contents, base.dtype)
+        placed, slots = placed_on(base, adapter)
+        model = _adapted(with_task_head(base, placed), placed, slots, base.dtype)
         model = with_side_files(with_vocabulary(model, base, adapter), adapter)
     except InputError as error:
         applied = adapter.name
@@ -56,44 +63,63 @@ def apply_adapter(base: Checkpoint, adapter: Adapter) -> Checkpoint:
 
 
 def _adapted(
-    base: Checkpoint, adapter: Adapter, contents: Contents, dtype: DType | None
+    base: Checkpoint, adapter: Adapter, slots: Mapping[str, Slot], dtype: DType | None
 ) -> Checkpoint:
-    start = _with_implied_ties(base, contents)
-    found = _placed(contents, start)
+    """`slots` has the modules that are only a part of one of the base's tensors."""
+    in_parts = {f"{module}.weight" for module in slots}
+    names = [name for name in adapter.tensor_names if name not in in_parts]
+    start = _with_implied_ties(base, names)
+    found = _placed(names, start)
     tensors, problems = dict(start), Problems()
-    for saved in contents.overwritten, contents.copies:
+    for saved in adapter.overwritten, adapter.copies:
         for name, tensor in saved.items():
             with problems.collecting():
                 tensors[found[name]] = _replacement(found[name], start[found[name]], tensor, dtype)
-        if saved is contents.overwritten or adapter.settings.get("ensure_weight_tying"):
+        if saved is adapter.overwritten or adapter.settings.get("ensure_weight_tying"):
             _follow_ties(tensors, start, {found[name] for name in saved})
     _tie_again(tensors, start)
+    _replace_token_rows(tensors, adapter, found)
     before, transposed = dict(tensors), conv1d_weights(start)
     # peft overrules the flag by the layer's class, which is known only for transformers' own.
     config = base.config or {}
     unknown = "model_type" not in config or "auto_map" in config
     flagged = unknown and not transposed and bool(adapter.settings.get("fan_in_fan_out"))
-    for module, parts in contents.factors.items():
+    by_tensor: dict[str, dict[str, Slot]] = {}
+    for module, change in adapter.changes.items():
+        if module in slots:
+            by_tensor.setdefault(slots[module].name, {})[module] = slots[module]
+            continue
         name = found[f"{module}.weight"]
         with problems.collecting():
-            _check_targeted(module, adapter)
             conv1d = name in transposed or (flagged and not is_head_weight(name))
-            tensors[name] = adapted_weight(before[name], parts, adapter, module, conv1d)
-            if "B.bias" in parts:
-                bias, scale = f"{name[:-6]}bias", adapter.scale(module)
-                tensors[bias] = adapted_bias(before.get(bias), parts["B.bias"], scale)
+            tensors[name] = adapted_weight(before[name], change, module, conv1d)
+            if change.bias is not None:
+                bias = f"{name[:-6]}bias"
+                tensors[bias] = adapted_bias(before.get(bias), change.bias, change.scale)
+    for name, own in by_tensor.items():
+        with problems.collecting():
+            tensors[name] = adapted_in_parts(tensors[name], own, adapter.changes)
     problems.raise_any()
-    _tie_shared_factors(tensors, before, adapter, contents, found)
+    _tie_shared_factors(tensors, before, adapter, found)
     return _settled(base, start, tensors, adapter)
 
 
-def _with_implied_ties(base: Checkpoint, contents: Contents) -> Tensors:
+def _replace_token_rows(tensors: Tensors, adapter: Adapter, found: dict[str, str]) -> None:
+    """A tied head follows its embedding, unless it has rows of its own."""
+    before = dict(tensors)
+    names = {found[f"{module}.weight"]: rows for module, rows in adapter.token_rows.items()}
+    for name, rows in names.items():
+        tensors[name] = with_token_rows(before[name], rows, name)
+    _follow_ties(tensors, before, set(filter(is_token_embedding, names)), kept=names)
+
+
+def _with_implied_ties(base: Checkpoint, names: list[str]) -> Tensors:
     """The base's tensors, with the names that its files leave out because they are tied."""
     tensors, embedding = dict(base), token_embedding(base)
     if embedding is None:
         return tensors
-    found, tied = find_names(contents.names, base), ties_embeddings(base.config)
-    for name in contents.names:
+    found, tied = find_names(names, base), ties_embeddings(base.config)
+    for name in names:
         if name in found:
             continue
         if tied and is_head_weight(name):
@@ -127,25 +153,15 @@ def _head_name(base: Checkpoint, embedding: str) -> str:
     return "lm_head.weight"
 
 
-def _placed(contents: Contents, tensors: Tensors) -> dict[str, str]:
-    found = find_names(contents.names, tensors)
+def _placed(names: list[str], tensors: Tensors) -> dict[str, str]:
+    found = find_names(names, tensors)
     uses = Counter(found.values())
-    if lost := [name for name in contents.names if name not in found or uses[found[name]] > 1]:
+    if lost := [name for name in names if name not in found or uses[found[name]] > 1]:
         raise InputError(
             f"The base has no place for {listing(lost, 3)}. Use the base that the adapter was "
-            f"trained on. If this is it: {MERGE_IN_PEFT}"
+            "trained on. If this is it, merge the two in the program that trained the adapter."
         )
     return found
-
-
-def _check_targeted(module: str, adapter: Adapter) -> None:
-    targets = adapter.listed("target_modules")
-    implied = adapter.settings.get("ensure_weight_tying") and is_head_weight(f"{module}.weight")
-    if targets and not implied and not any(f".{module}".endswith(f".{t}") for t in targets):
-        raise InputError(
-            f"It has factors for {module}, which target_modules in {ADAPTER_CONFIG} leaves out, "
-            "so peft would ignore them. Mend that list."
-        )
 
 
 def _replacement(name: str, old: LazyTensor, new: LazyTensor, dtype: DType | None) -> LazyTensor:
@@ -169,10 +185,12 @@ def _replacement(name: str, old: LazyTensor, new: LazyTensor, dtype: DType | Non
     return typed(new, old.dtype)
 
 
-def _follow_ties(tensors: Tensors, start: Tensors, written: set[str]) -> None:
+def _follow_ties(
+    tensors: Tensors, start: Tensors, written: set[str], kept: Collection[str] = ()
+) -> None:
     latest = {start[name]: tensors[name] for name in sorted(written)}
     for name, old in start.items():
-        if old in latest and name not in written:
+        if old in latest and name not in written and name not in kept:
             tensors[name] = latest[old]
 
 
@@ -184,12 +202,16 @@ def _tie_again(tensors: Tensors, start: Tensors) -> None:
 
 
 def _tie_shared_factors(
-    tensors: Tensors, before: Tensors, adapter: Adapter, contents: Contents, found: dict[str, str]
+    tensors: Tensors, before: Tensors, adapter: Adapter, found: dict[str, str]
 ) -> None:
     """With ensure_weight_tying, the head's factors are the embedding's, transposed."""
     if not adapter.settings.get("ensure_weight_tying") or adapter.settings.get("use_dora"):
         return
-    scales = {found[f"{module}.weight"]: adapter.scale(module) for module in contents.factors}
+    scales = {
+        found[name]: change.scale
+        for module, change in adapter.changes.items()
+        if (name := f"{module}.weight") in found
+    }
     embedding = token_embedding(scales)
     for name in filter(is_head_weight, before):
         tied = embedding is not None and before[name] is before[embedding]

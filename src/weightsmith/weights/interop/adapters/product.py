@@ -18,17 +18,16 @@ class Product(LazyTensor):
 
     def __init__(self, b: LazyTensor, a: LazyTensor, shape: Shape, transposed: bool) -> None:
         super().__init__(shape, DType.float32, [a, b] if transposed else [b, a])
-        self._rank = a.shape[0]
-        self._transposed = transposed
+        self.a, self.b, self.transposed = a, b, transposed
 
     @property
     def origin(self) -> str:
         return f"{self.inputs[0].origin}, or the factor that goes with it,"
 
     def open(self) -> Reader:
-        engine, rank = current_engine(), self._rank
+        engine, rank = current_engine(), self.a.shape[0]
         room = engine.share // 96  # elements of a tile; there are four, of 4 or 8 bytes each
-        left, right = (_Factor(x, self._transposed, room) for x in self.inputs)
+        left, right = (_Factor(x, self.transposed, room) for x in self.inputs)
         matrix = self.shape[0], self.size // self.shape[0]
 
         def fill(rows: range, columns: range, out: Array) -> None:

@@ -9,7 +9,6 @@ from dataclasses import replace
 from weightsmith.diagnostics.errors import InputError, WeightsmithNote, listing, warn
 from weightsmith.weights.checkpoint import Checkpoint
 from weightsmith.weights.interop.adapters.adapter import Adapter
-from weightsmith.weights.interop.adapters.contents import Contents
 from weightsmith.weights.interop.adapters.names import TASK_HEAD, TASKS, find_names
 from weightsmith.weights.io.formats.side_files import (
     Json,
@@ -30,9 +29,9 @@ _BEFORE_CLASSIFIER = {
 }
 
 
-def with_task_head(base: Checkpoint, adapter: Adapter, contents: Contents) -> Checkpoint:
+def with_task_head(base: Checkpoint, adapter: Adapter) -> Checkpoint:
     """The base as the class that the adapter was trained on, if that has another head."""
-    head = {name: x for name, x in contents.whole.items() if TASK_HEAD.fullmatch(name)}
+    head = {name: x for name, x in adapter.whole.items() if TASK_HEAD.fullmatch(name)}
     old = str(next(iter((base.config or {}).get("architectures") or []), ""))
     new = _architecture(old, adapter)
     fits = all(name in base and base[name].shape == x.shape for name, x in head.items())
@@ -54,7 +53,7 @@ def with_task_head(base: Checkpoint, adapter: Adapter, contents: Contents) -> Ch
         pools = not re.search("Token|QuestionAnswering", new) and not any(
             name.startswith("classifier.dense.") for name in head
         )
-        prefix = _missing_prefix(base, contents)
+        prefix = _missing_prefix(base, adapter)
         tensors = {
             prefix + name: tensor
             for name, tensor in base.items()
@@ -63,7 +62,7 @@ def with_task_head(base: Checkpoint, adapter: Adapter, contents: Contents) -> Ch
         warn(f"{adapter.name} brings its own head, so the model becomes a {new}.", WeightsmithNote)
     tensors |= head
     needed = _BEFORE_CLASSIFIER.get(str(base.config.get("model_type")))
-    known = [*tensors, *contents.whole]
+    known = [*tensors, *adapter.whole]
     if needed and new.endswith(TASKS["SEQ_CLS"]) and not any(needed in name for name in known):
         raise InputError(
             f"Its classifier was trained on a random {needed} that neither it nor the base holds. "
@@ -85,9 +84,9 @@ def _architecture(old: str, adapter: Adapter) -> str:
     return ""
 
 
-def _missing_prefix(base: Checkpoint, contents: Contents) -> str:
+def _missing_prefix(base: Checkpoint, adapter: Adapter) -> str:
     """What a bare backbone's names gain, such as `bert.`, when it is given a head."""
-    found = find_names(contents.names, base).items()
+    found = find_names(adapter.tensor_names, base).items()
     prefixes = Counter(name.removesuffix(own) for name, own in found if name.endswith(own))
     return max(prefixes, key=lambda prefix: prefixes[prefix], default="")
 

@@ -1,0 +1,112 @@
+"""kohya's and LyCORIS's single files, which ComfyUI and the web UIs read."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection
+
+import numpy as np
+
+from weightsmith.diagnostics.errors import InputError
+from weightsmith.weights.checkpoint import Checkpoint
+from weightsmith.weights.interop.adapter_names import DIFFUSERS_WEIGHTS
+from weightsmith.weights.interop.adapters.adapter import Adapter
+from weightsmith.weights.interop.adapters.changes import (
+    Change,
+    Hadamard,
+    Kronecker,
+    LowRank,
+    stored_b,
+)
+from weightsmith.weights.interop.adapters.dialects import limits
+from weightsmith.weights.interop.adapters.dialects.kohya_names import with_dots
+from weightsmith.weights.interop.adapters.dialects.parts import (
+    Parts,
+    by_module,
+    change_from,
+    rank_for_alpha,
+)
+from weightsmith.weights.interop.adapters.diffusion_names import has_original_name, split_component
+from weightsmith.weights.interop.adapters.factors import reshaped, scaled
+from weightsmith.weights.tensor.arrays import ArrayTensor
+
+_COMPONENTS = {
+    "lora_unet": "unet",
+    "lora_transformer": "transformer",
+    "lora_te": "text_encoder",
+    "lora_te1": "text_encoder",
+    "lora_te2": "text_encoder_2",
+    "lora_te3": "text_encoder_3",
+    "lycoris": "unet",
+}
+_MODULE = re.compile(rf"({'|'.join(_COMPONENTS)})_(.+)")
+_PREFIXES = {component: prefix for prefix, component in reversed(_COMPONENTS.items())}
+_PREFIXES |= {"": "lora_unet", "diffusion_model": "lora_unet"}
+
+
+def recognises(names: Collection[str]) -> bool:
+    return any(map(_MODULE.fullmatch, names))
+
+
+def read(stored: Checkpoint) -> Adapter:
+    changes: dict[str, Change] = {}
+    for key, parts in by_module(stored).items():
+        if not (match := _MODULE.fullmatch(key)):
+            raise InputError(f"{key} belongs to no component that is known, such as lora_unet.")
+        module = f"{_COMPONENTS[match[1]]}/{with_dots(match[2]) or match[2]}"
+        if module in changes:
+            raise InputError(f"It changes {module} twice, under two names.")
+        changes[module] = change_from(key, parts)
+    return Adapter(changes, stored, dialect="kohya")
+
+
+def write(adapter: Adapter) -> Checkpoint:
+    limits.only_changes(adapter)
+    limits.no_implied_head(adapter)
+    prefixes = dict(_PREFIXES)
+    # The first text encoder has a number in all models since Stable Diffusion 2.
+    if any(has_original_name(x) or x.startswith("text_encoder_") for x in adapter.changes):
+        prefixes["text_encoder"] = "lora_te1"
+    tensors, keys = Parts(), dict[str, str]()
+    for module, change in adapter.changes.items():
+        component, inner = split_component(module)
+        if not component and inner.startswith("text_model."):
+            component = "text_encoder"
+        if component not in prefixes:
+            raise InputError(f"It changes the {component}, for which kohya has no name.")
+        if component.startswith("text_encoder") and inner.startswith("encoder.layers."):
+            inner = f"text_model.{inner}"
+        key = f"{prefixes[component]}_{inner.replace('.', '_')}"
+        if keys.setdefault(key, module) != module:
+            raise InputError(f"{keys[key]} and {module} would have the same name, {key}.")
+        tensors |= {f"{key}.{ending}": x for ending, x in _parts(change).items()}
+    # diffusers reads kohya's names too, and looks for this file in a folder.
+    return Checkpoint(tensors, weights_file=DIFFUSERS_WEIGHTS)
+
+
+def _parts(change: Change) -> Parts:
+    if isinstance(change, LowRank):
+        change = change.as_embedding(False)
+        if change.scale == 0:  # kohya takes an alpha of 0 for the rank
+            change = change.with_scale(1)
+    parts, rank = _factors(change), rank_for_alpha(change)
+    if rank is not None:
+        parts["alpha"] = ArrayTensor(np.array(change.scale * rank, np.float32))
+    else:
+        first = next(iter(parts))
+        parts[first] = scaled(parts[first], change.scale)
+    if change.bias is not None:
+        parts["diff_b"] = scaled(change.bias, change.scale)
+    if change.magnitude is not None:
+        shape = [1] * len(change.shape)
+        shape[change.magnitude_by_input] = change.magnitude.size
+        parts["dora_scale"] = reshaped(change.magnitude, tuple(shape))
+    return parts
+
+
+def _factors(change: Change) -> Parts:
+    if isinstance(change, LowRank):
+        return {"lora_down.weight": change.a, "lora_up.weight": stored_b(change)}
+    if isinstance(change, Hadamard | Kronecker):
+        return dict(change.parts)
+    return {"diff": change.delta()}

@@ -1,0 +1,80 @@
+"""Giving an adapter's modules the names that a dialect's own programs look for."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from weightsmith.diagnostics.errors import InputError, listing
+from weightsmith.weights.checkpoint import Checkpoint
+from weightsmith.weights.interop.adapters.adapter import Adapter
+from weightsmith.weights.interop.adapters.changes import Change
+from weightsmith.weights.interop.adapters.dialects.kohya_names import with_dots
+from weightsmith.weights.interop.adapters.diffusion_names import (
+    blocks_per_level,
+    has_original_name,
+    in_diffusers_names,
+    split_component,
+)
+from weightsmith.weights.interop.adapters.experts import placed_experts
+from weightsmith.weights.interop.adapters.names import find_names, live_names
+from weightsmith.weights.interop.adapters.placing import placed_on
+
+
+def renamed_for(dialect: str, adapter: Adapter, base: Checkpoint | None) -> Adapter:
+    if dialect == "kohya":
+        if base is None:
+            return adapter
+        changes, _ = placed_experts(base, adapter)
+        return replace(adapter, changes=changes)
+    is_of_peft = adapter.dialect == "peft" and not any("/" in module for module in adapter.changes)
+    if dialect == "peft" and is_of_peft and (base is None or base.config is not None):
+        return adapter
+    changes = _in_base_names(adapter, base)
+    if dialect == "diffusers" or any(
+        split_component(x)[0] or has_original_name(x) for x in changes
+    ):
+        changes = _in_pipeline_names(changes, base)
+        if dialect != "diffusers":
+            changes = _of_one_component(changes)
+    elif dialect == "peft" and base is not None:
+        live = live_names([f"{module}.weight" for module in changes], base.config or {})
+        changes = {live[f"{module}.weight"][:-7]: change for module, change in changes.items()}
+    return replace(adapter, changes=changes)
+
+
+def _in_base_names(adapter: Adapter, base: Checkpoint | None) -> dict[str, Change]:
+    if base is not None:
+        changes = placed_on(base, adapter)[0].changes
+        found = find_names([f"{module}.weight" for module in changes], base)
+        return {found.get(f"{x}.weight", f"{x}.weight")[:-7]: changes[x] for x in changes}
+    for module in adapter.changes:
+        component, inner = split_component(module)
+        is_unknown = adapter.dialect == "kohya" and "." not in inner and not with_dots(inner)
+        if is_unknown:
+            raise InputError(
+                f"Only the base tells which underscores in {inner} stand for dots. Name it with "
+                "--base."
+            )
+        if component == "diffusion_model" and not with_dots(inner.replace(".", "_")):
+            raise InputError(f"Only the base tells what it calls {inner}. Name it with --base.")
+    return dict(adapter.changes)
+
+
+def _in_pipeline_names(changes: dict[str, Change], base: Checkpoint | None) -> dict[str, Change]:
+    renamed = in_diffusers_names(changes, blocks_per_level(base or ()))
+    if unknown := list(filter(has_original_name, renamed)):
+        raise InputError(
+            f"diffusers' names for layers like {listing(unknown, 2)} are not known. Keep the "
+            "kohya dialect."
+        )
+    return renamed
+
+
+def _of_one_component(changes: dict[str, Change]) -> dict[str, Change]:
+    components = sorted({module.partition("/")[0] for module in changes})
+    if len(components) > 1:
+        raise InputError(
+            f"It changes {listing(components)}, and this dialect holds one model's adapter. Use "
+            "the diffusers or kohya dialect."
+        )
+    return {module.partition("/")[2]: change for module, change in changes.items()}
