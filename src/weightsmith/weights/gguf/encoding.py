@@ -31,20 +31,17 @@ def _one_end(first: float, last: float, count: int) -> Margins:
     return tuple((float(margin), 0.0) for margin in np.linspace(first, last, count))
 
 
-def _both_ends(*margins: float) -> Margins:
-    return tuple((low, high) for low in margins for high in margins)
-
-
-# The margins were tuned on language models' weights. More of them gain little.
+# The margins were tuned on a language model's weights. More of them gain little.
+_BOTH_ENDS = tuple((low, high) for low in (-0.6, -0.2, 0.2, 0.6) for high in (-0.6, -0.2, 0.2, 0.6))
 GRIDS = {
-    BlockType.Q4_0: Grid(32, 1, -8, 7, _one_end(-0.8, 1.0, 7)),
+    BlockType.Q4_0: Grid(32, 1, -8, 7, _one_end(-0.8, 1.6, 7)),
     BlockType.Q5_0: Grid(32, 1, -16, 15, _one_end(-0.8, 1.6, 7)),
-    BlockType.Q8_0: Grid(32, 1, -127, 127, _one_end(0, 3, 4)),
-    BlockType.Q4_1: Grid(32, 1, 0, 15, _both_ends(-0.6, -0.2, 0, 0.35)),
-    BlockType.Q5_1: Grid(32, 1, 0, 31, _both_ends(-0.6, -0.2, 0, 0.35)),
-    BlockType.Q4_K: Grid(32, 8, 0, 15, _both_ends(-0.6, -0.2, 0, 0.35), largest_scale=63),
-    BlockType.Q5_K: Grid(32, 8, 0, 31, _both_ends(-0.6, -0.2, 0, 0.35), largest_scale=63),
-    BlockType.Q6_K: Grid(16, 16, -32, 31, _one_end(-0.5, 5.5, 13), largest_scale=127),
+    BlockType.Q8_0: Grid(32, 1, -127, 127, _one_end(0, 2, 3)),
+    BlockType.Q4_1: Grid(32, 1, 0, 15, _BOTH_ENDS),
+    BlockType.Q5_1: Grid(32, 1, 0, 31, _BOTH_ENDS),
+    BlockType.Q4_K: Grid(32, 8, 0, 15, _BOTH_ENDS, largest_scale=63),
+    BlockType.Q5_K: Grid(32, 8, 0, 31, _BOTH_ENDS, largest_scale=63),
+    BlockType.Q6_K: Grid(16, 16, -32, 31, _one_end(-0.4, 6.8, 10), largest_scale=127),
 }
 
 

@@ -34,10 +34,14 @@ class _Bits(NamedTuple):
 
     def write(self, blocks: Array, numbers: Array) -> None:
         """Store the lowest bits of each number."""
-        runs = (numbers & ((1 << self.width) - 1)).reshape(-1, 8 // self.width, self.run)
-        packed = runs[:, 0].copy()
-        for index in range(1, 8 // self.width):
-            packed |= runs[:, index] * (1 << index * self.width)  # quicker than shifting bytes
+        bits = numbers & ((1 << self.width) - 1)
+        if self.width == self.run == 1:
+            packed = np.packbits(bits, bitorder="little")
+        else:
+            runs = bits.reshape(-1, 8 // self.width, self.run)
+            packed = np.ascontiguousarray(runs[:, 0])
+            for index in range(1, 8 // self.width):
+                packed |= runs[:, index] * (1 << index * self.width)  # quicker than shifting bytes
         blocks[self.field] = packed.reshape(len(blocks), -1)
 
 
