@@ -10,6 +10,7 @@ from weightsmith.weights.kernels.program import FORMATS, Instruction, Op, Progra
 from weightsmith.weights.tensor.dtypes import Array, DType, promote
 from weightsmith.weights.tensor.files import Extent
 from weightsmith.weights.tensor.lazy import LazyTensor, Reader, Shape
+from weightsmith.weights.tensor.recoding import Widened
 
 
 class Expression(LazyTensor):
@@ -155,6 +156,8 @@ def _real(tensor: LazyTensor) -> DType:
 
 def _apart(tensor: LazyTensor) -> LazyTensor:
     """A step that needs other rows or another type gets a sweep of its own, without rounding."""
+    if tensor.dtype.is_float and tensor.dtype not in FORMATS:  # no kernel loads AMD's FP8
+        return Widened(tensor)
     if not isinstance(tensor, Computed) or tensor.op is Op.ROUND:
         return tensor
     return Computed(Op.ROUND, [tensor], [FORMATS.index(_real(tensor))], tensor.shape, _real(tensor))
