@@ -6,6 +6,7 @@
    are rounded to codes, and the grid is then fitted to those codes by least squares.
 2. The block's largest step and offset fix its 16-bit units.
 3. Each sub-block tries the whole multiples of those units on both sides of its best grid.
+4. The units are fitted to the chosen multiples and codes, again by least squares.
 """
 
 from __future__ import annotations
@@ -77,6 +78,16 @@ class _Levels(NamedTuple):
     error: Array
 
 
+class _Sums(NamedTuple):
+    """Weighted sums over each sub-block, of its codes and of the rests that rounding leaves."""
+
+    squares: Array  # code * code
+    products: Array  # code * rest
+    error: Array  # rest * rest
+    codes: Array
+    rests: Array
+
+
 def fit_grid(grid: Grid, values: Array, weights: Array | None) -> Fit:
     """`values` has a row for each block. `weights`, from 0 to 1, say how much each error counts."""
     if weights is None:
@@ -109,6 +120,7 @@ class _Search:
             unit = self.unit_for(best.step)
             offset_unit = -self.unit_for(best.offset)
             scales, offsets = self.best_multiples(best, unit, offset_unit)
+            unit, offset_unit = self.refitted_units(scales, offsets, unit, offset_unit)
         codes, _ = self.rounded(unit * scales, offset_unit * offsets)
         # Adding zero drops the sign of a zero, on which the back ends need not agree.
         return Fit(codes.T.reshape(len(unit), -1), scales.T, offsets.T, unit + 0, offset_unit + 0)
@@ -119,20 +131,27 @@ class _Search:
         codes = np.rint(np.clip(shifted * _inverse(step), self.grid.lowest, self.grid.highest))
         return codes, shifted - step * codes
 
+    def sums(self, step: Array, offset: Array) -> _Sums:
+        codes, rests = self.rounded(step, offset)
+        weighted_codes, weighted_rests = self.weights * codes, self.weights * rests
+        return _Sums(
+            _total(weighted_codes * codes),
+            _total(weighted_codes * rests),
+            _total(weighted_rests * rests),
+            _total(weighted_codes),
+            _total(weighted_rests),
+        )
+
     def refitted(self, step: Array, offset: Array) -> _Levels:
         """The best grid for the codes that this one gives.
 
         It fits a line to what rounding leaves. Sums of the values themselves would cancel.
         """
-        codes, rests = self.rounded(step, offset)
-        weighted_codes, weighted_rests = self.weights * codes, self.weights * rests
-        squares, products = _total(weighted_codes * codes), _total(weighted_codes * rests)
-        error = _total(weighted_rests * rests)
+        squares, products, error, code_sum, rest_sum = self.sums(step, offset)
         if not self.grid.has_offsets:
             slope = products * _inverse(squares)
             return _Levels(step + slope, offset, error - slope * products)
 
-        code_sum, rest_sum = _total(weighted_codes), _total(weighted_rests)
         mean_code = code_sum / self.total_weight
         spread = squares - mean_code * code_sum
         slope = (products - mean_code * rest_sum) * _inverse(spread)
@@ -185,6 +204,24 @@ class _Search:
                 _, rests = self.rounded(unit * scale, offset_unit * offset)
                 best = _better(best, _Levels(scale, offset, _total(self.weights * rests * rests)))
         return best.step, best.offset
+
+    def refitted_units(
+        self, scales: Array, offsets: Array, unit: Array, offset_unit: Array
+    ) -> tuple[Array, Array]:
+        """This matters most where a few weights count far more than the others."""
+        sums = self.sums(unit * scales, offset_unit * offsets)
+        # The normal equations: [[a, b], [b, c]] times the changes of the two units gives [p, q].
+        a = _total(scales * scales * sums.squares)
+        b = _total(scales * offsets * sums.codes)
+        c = _total(offsets * offsets * self.total_weight)
+        p, q = _total(scales * sums.products), _total(offsets * sums.rests)
+        ratio = b * _inverse(c)
+        new_unit = _to_half(unit + (p - ratio * q) * _inverse(a - ratio * b))
+        change = new_unit - unit
+        new_offset_unit = _to_half(np.minimum(offset_unit + (q - b * change) * _inverse(c), 0))
+        shift = new_offset_unit - offset_unit
+        gains = change * (2 * (p - shift * b) - change * a) + shift * (2 * q - shift * c) > 0
+        return np.where(gains, new_unit, unit), np.where(gains, new_offset_unit, offset_unit)
 
 
 def _better(best: _Levels, trial: _Levels) -> _Levels:

@@ -19,6 +19,10 @@ typedef struct {
 } levels;
 
 typedef struct {
+    floats squares, products, error, codes, rests;
+} code_sums;
+
+typedef struct {
     const floats *values, *weights;
     floats total_weight, lowest, highest;
     int size;
@@ -68,19 +72,26 @@ SPECIALISED floats code_of(const sub_block *s, int i, floats step, floats per_st
     return code;
 }
 
-SPECIALISED levels refitted(const grid_job *job, const sub_block *s, floats step, floats offset,
-                            const variant v) {
+SPECIALISED code_sums sums_of(const sub_block *s, floats step, floats offset, const variant v) {
     floats per_step = inverse(step), rest;
-    floats squares = {0}, products = {0}, error = {0}, code_sum = {0}, rest_sum = {0};
-    _Pragma("GCC unroll 4") for (int i = 0; i < s->size; i++) {
+    code_sums sums = {0};
+    _Pragma("GCC unroll 2") for (int i = 0; i < s->size; i++) {
         floats code = code_of(s, i, step, per_step, offset, &rest, v);
         floats weighted_code = weighted(s, i, code, v), weighted_rest = weighted(s, i, rest, v);
-        squares += weighted_code * code;
-        products += weighted_code * rest;
-        error += weighted_rest * rest;
-        code_sum += weighted_code;
-        rest_sum += weighted_rest;
+        sums.squares += weighted_code * code;
+        sums.products += weighted_code * rest;
+        sums.error += weighted_rest * rest;
+        sums.codes += weighted_code;
+        sums.rests += weighted_rest;
     }
+    return sums;
+}
+
+SPECIALISED levels refitted(const grid_job *job, const sub_block *s, floats step, floats offset,
+                            const variant v) {
+    const code_sums sums = sums_of(s, step, offset, v);
+    floats squares = sums.squares, products = sums.products, error = sums.error;
+    floats code_sum = sums.codes, rest_sum = sums.rests;
     if (!v.has_offsets) {
         floats slope = products * inverse(squares);
         return (levels){step + slope, offset, error - slope * products};
@@ -136,23 +147,42 @@ SPECIALISED levels best_multiples(const grid_job *job, const sub_block *s, level
     levels best = {all(0), all(0), all(INFINITY)};
     for (float side = -0.5f; side < 1; side++) {
         floats scale = nearest(within(ideal.step * inverse(unit) + side, smallest, largest));
-        floats step = unit * scale, per_step = inverse(step);
-        floats wanted = ideal.offset + (ideal.step - step) * mean_code;
+        floats wanted = ideal.offset + (ideal.step - unit * scale) * mean_code;
         for (float other_side = v.has_offsets ? -0.5f : 0; other_side < 1; other_side++) {
-            floats offset = wanted * inverse(offset_unit) + other_side, error = {0}, rest;
+            floats offset = wanted * inverse(offset_unit) + other_side;
             offset = nearest(within(offset, all(0), largest));
-            _Pragma("GCC unroll 4") for (int i = 0; i < s->size; i++) {
-                code_of(s, i, step, per_step, offset_unit * offset, &rest, v);
-                error += weighted(s, i, rest, v) * rest;
-            }
+            floats error = sums_of(s, unit * scale, offset_unit * offset, v).error;
             best = better(best, (levels){scale, offset, error});
         }
     }
     return best;
 }
 
+SPECIALISED void refit_units(const grid_job *job, const sub_block *parts, const levels *multiples,
+                             floats *unit, floats *offset_unit, const variant v) {
+    floats a = {0}, b = {0}, c = {0}, p = {0}, q = {0};
+    for (int k = 0; k < job->sub_blocks; k++) {
+        floats scale = multiples[k].step, offset = multiples[k].offset;
+        code_sums sums = sums_of(parts + k, *unit * scale, *offset_unit * offset, v);
+        a += scale * scale * sums.squares;
+        b += scale * offset * sums.codes;
+        c += offset * offset * parts[k].total_weight;
+        p += scale * sums.products;
+        q += offset * sums.rests;
+    }
+    floats ratio = b * inverse(c);
+    floats new_unit = as_half(*unit + (p - ratio * q) * inverse(a - ratio * b));
+    floats change = new_unit - *unit;
+    floats new_offset_unit = as_half(LOWER(*offset_unit + (q - b * change) * inverse(c), all(0)));
+    floats shift = new_offset_unit - *offset_unit;
+    floats gain = change * (2 * (p - shift * b) - change * a) + shift * (2 * q - shift * c);
+    *unit = pick(greater(gain, all(0)), new_unit, *unit);
+    *offset_unit = pick(greater(gain, all(0)), new_offset_unit, *offset_unit);
+}
+
 /* Gives each lane one of `count` blocks. Spare lanes repeat the last. */
-KERNEL void into_lanes(floats *restrict out, const float *restrict in, int length, int count) {
+__attribute__((noinline)) static TARGET void into_lanes(floats *restrict out, const float *in,
+                                                        int length, int count) {
     const float *blocks[LANES];
     for (int lane = 0; lane < LANES; lane++)
         blocks[lane] = in + (lane < count ? lane : count - 1) * length;
@@ -175,7 +205,7 @@ KERNEL void into_lanes(floats *restrict out, const float *restrict in, int lengt
 SPECIALISED void write_codes(int8_t *out, int length, int count, const sub_block *s, floats step,
                              floats offset, const variant v) {
     floats per_step = inverse(step), rest;
-    for (int i = 0; i < s->size; i += 4) {
+    for (int i = 0; i < s->size; i += 4) { /* four codes of a block make one store */
         words four = {0};
         UNROLLED(k, 4) {
             floats code = code_of(s, i + k, step, per_step, offset, &rest, v);
@@ -194,7 +224,8 @@ SPECIALISED void fit_blocks(const grid_job *job, int64_t first, int count, const
     if (v.is_weighted) into_lanes(weights, job->weights + first * length, length, count);
 
     sub_block parts[MOST_SUB_BLOCKS];
-    levels ideal[MOST_SUB_BLOCKS] = {0};
+    levels ideal[MOST_SUB_BLOCKS];
+    ideal[0] = (levels){0}; /* the compiler cannot know that there is a sub-block */
     floats largest_step = {0}, largest_offset = {0};
     for (int k = 0; k < sub_blocks; k++) {
         sub_block *s = parts + k;
@@ -207,13 +238,17 @@ SPECIALISED void fit_blocks(const grid_job *job, int64_t first, int count, const
     }
 
     floats unit = as_half(ideal[0].step), offset_unit = as_half(ideal[0].offset);
+    levels multiples[MOST_SUB_BLOCKS];
+    multiples[0] = (levels){all(1), all(1), all(0)};
     if (sub_blocks > 1) {
         unit = unit_for(job, largest_step);
         offset_unit = -unit_for(job, largest_offset);
+        for (int k = 0; k < sub_blocks; k++)
+            multiples[k] = best_multiples(job, parts + k, ideal[k], unit, offset_unit, v);
+        refit_units(job, parts, multiples, &unit, &offset_unit, v);
     }
     for (int k = 0; k < sub_blocks; k++) {
-        levels chosen = {all(1), all(1), all(0)};
-        if (sub_blocks > 1) chosen = best_multiples(job, parts + k, ideal[k], unit, offset_unit, v);
+        const levels chosen = multiples[k];
         write_codes(job->codes + first * length + k * size, length, count, parts + k,
                     unit * chosen.step, offset_unit * chosen.offset, v);
         for (int lane = 0; lane < count; lane++) {
