@@ -1,5 +1,6 @@
 """GGUF files as inputs: other programs' files, split ones, and damaged ones."""
 
+import csv
 import struct
 
 import gguf
@@ -9,12 +10,15 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import chatting
 import gguf_models as models
 import llama_cpp
 import tiny
+import tiny_tokenizers
 import weightsmith as ws
 from weightsmith.cli import main
 from weightsmith.runtime.fs.files import LocalFile
+from weightsmith.runtime.fs.json_files import read_json
 from weightsmith.weights.gguf.arranging import Interleaved
 from weightsmith.weights.gguf.configs import CONFIG_KEY
 from weightsmith.weights.gguf.container import TensorInfo, header, read_container
@@ -83,7 +87,8 @@ def test_any_run_of_interleaved_rows(pairs, width, start, count, undo):
 def test_it_merges_with_the_model_that_it_came_from(source, file, tmp_path):
     tuned = models.saved("mistral", tmp_path / "tuned", tiny.tuned(tiny.loaded(source), 5))
     found, expected = (
-        ws.merge("linear", [first, tuned], strict=True).state_dict() for first in (file, source)
+        ws.merge("linear", [first, tuned], dtype="bfloat16", strict=True).state_dict()
+        for first in (file, source)
     )
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
@@ -108,6 +113,44 @@ def test_converting_to_another_type_and_to_a_folder(source, file, tmp_path):
 def test_it_chats_as_its_source_does(source, file):
     answers = [ws.Conversation(x, max_new_tokens=6).ask("Hello world").text for x in (source, file)]
     assert answers[0] == answers[1] != ""
+
+
+def test_an_experiment_scores_gguf_files_as_it_does_folders(tmp_path):
+    base = models.build("llama")
+    for seed, name in enumerate(["base", "a", "b"]):
+        folder = models.saved("llama", tmp_path / name, tiny.tuned(base, seed, 0.01 * seed))
+        ws.load(folder).save(tmp_path / f"{name}.gguf")
+    rows = [{"text": text} for text in tiny_tokenizers.TEXTS]
+    data = tmp_path / "data"
+    data.mkdir()
+    chatting.jsonl(data / "test.jsonl", rows)
+    task = {"type": "causal_lm", "data": {"type": "files", "path": str(data)}, "input": "text"}
+
+    def scores(ending):
+        tasks = {name: {**task, "expert": f"{tmp_path / name}{ending}"} for name in "ab"}
+        config = {"base": f"{tmp_path / 'base'}{ending}", "tasks": tasks}
+        config["merges"] = {"mean": {"merge_method": "linear"}}
+        ws.run(config, out=(out := tmp_path / f"out{len(ending)}"))
+        with (out / "results.csv").open() as table:
+            return [(row["name"], row["a"], row["b"]) for row in csv.DictReader(table)]
+
+    found = scores(".gguf")
+    assert found == scores("")
+    assert len({row[1] for row in found}) == 3
+
+
+def test_an_adapter_that_is_trained_on_it_names_the_file(file, tmp_path):
+    data = chatting.jsonl(tmp_path / "train.jsonl", [{"text": x} for x in tiny_tokenizers.TEXTS])
+    config = {
+        "model": {"type": "causal_lm", "path": str(file), "lora": {"rank": 2}},
+        "task": {"type": "causal_lm", "data": data, "input": "text"},
+        "stop": {"max_steps": 1},
+    }
+    ws.train(config, out=tmp_path / "run")
+    adapter = tmp_path / "run" / "model"
+    stated = read_json(LocalFile(adapter / "adapter_config.json"))
+    assert stated["base_model_name_or_path"] == str(file)
+    assert ws.load(adapter).keys() == ws.load(file).keys()
 
 
 def test_a_split_model(file, tmp_path):

@@ -63,7 +63,7 @@ def text_config(config: Json) -> Json:
     """The config of the part that goes into GGUF. Gemma 3 may have a vision tower beside it."""
     if config.get("model_type") != "gemma3":
         return config
-    outer = {key: config[key] for key in ("bos_token_id", "eos_token_id") if key in config}
+    outer: Json = {key: config[key] for key in ("bos_token_id", "eos_token_id") if key in config}
     return {
         **outer,
         **section(config, "text_config"),
