@@ -19,13 +19,22 @@ class GgufFormat(OneFileFormat):
         return [f"{out.stem}.Modelfile"]
 
     def read(self, file: File) -> Checkpoint:
-        from weightsmith.weights.gguf.parts import read_stored
+        from weightsmith.weights.gguf.parts import holds_adapter, read_stored
+
+        if holds_adapter((stored := read_stored(file)).metadata):
+            from weightsmith.weights.gguf.adapters import read_gguf_adapter
+
+            return read_gguf_adapter(file)
         from weightsmith.weights.gguf.reading import read_model
 
-        return read_model(file, read_stored(file))
+        return read_model(file, stored)
 
     def layout(self, checkpoint: Checkpoint, out: Path, options: OutputOptions) -> Layout:
+        (modelfile_name,) = self.companions(out)
+        if "adapter_config.json" in checkpoint.files or "adapter_config" in checkpoint.metadata:
+            from weightsmith.weights.gguf.adapter_writing import adapter_layout
+
+            return adapter_layout(checkpoint, out, modelfile_name, options)
         from weightsmith.weights.gguf.writing import model_layout
 
-        (modelfile_name,) = self.companions(out)
         return model_layout(checkpoint, out, modelfile_name, options)
