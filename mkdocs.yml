@@ -36,6 +36,9 @@ nav:
       - Merge:
           - merging.md
           - adapters.md
+          - adapter-merges.md
+          - diffusion.md
+          - training-checkpoints.md
           - from-mergekit.md
       - Compare and improve:
           - experiments.md
@@ -47,6 +50,11 @@ nav:
           - calibration.md
           - prompts.md
           - language-merges.md
+      - Ship:
+          - gguf.md
+          - ollama.md
+          - exports.md
+          - publishing.md
       - Train:
           - training.md
           - preferences.md
@@ -68,6 +76,9 @@ nav:
           - methods.md
           - papers.md
           - vocabularies.md
+          - architectures.md
+          - quantised-inputs.md
+          - gguf-tokenizers.md
           - output.md
           - checkpoints.md
       - Training and scoring:

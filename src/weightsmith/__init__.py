@@ -24,11 +24,13 @@ _LAZY = {
     "Checkpoint": "weights.checkpoint",
     "LazyTensor": "weights.tensor.lazy",
     "arithmetic": "weights.arithmetic",
+    "average_checkpoints": "merging.averaging",
     "convert": "merging.converting",
     "extract_lora": "merging.extraction",
     "limits": "weights.engine.engine",
     "load": "weights.loading",
     "merge": "merging.api",
+    "push": "publishing.api",
     "steps": "merging.steps",
     "Choice": "config.choices",
     "DataMethod": "fusion.method",
@@ -104,6 +106,7 @@ __all__ = [
     "WeightsmithWarning",
     "__version__",
     "arithmetic",
+    "average_checkpoints",
     "build",
     "convert",
     "evaluate",
@@ -112,6 +115,7 @@ __all__ = [
     "load",
     "merge",
     "profile",
+    "push",
     "register",
     "run",
     "span",
@@ -131,6 +135,7 @@ if _TYPE_CHECKING:
     from weightsmith.fusion.method import DataMethod, FitCost, Fitted
     from weightsmith.merging import steps
     from weightsmith.merging.api import merge
+    from weightsmith.merging.averaging import average_checkpoints
     from weightsmith.merging.converting import convert
     from weightsmith.merging.extraction import extract_lora
     from weightsmith.merging.methods.method import Method, PerModel
@@ -139,6 +144,7 @@ if _TYPE_CHECKING:
     from weightsmith.profiling.attach.profiler import Profiled, Profiler
     from weightsmith.profiling.attach.scripts.launching import profile
     from weightsmith.profiling.report.profile import Profile
+    from weightsmith.publishing.api import push
     from weightsmith.registries import build, register
     from weightsmith.reports.results import Results
     from weightsmith.runtime.spans.span import span
