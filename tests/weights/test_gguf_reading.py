@@ -71,6 +71,12 @@ def test_the_container_agrees_with_the_gguf_package(tmp_path):
     assert data.startswith(header(metadata, {"w": TensorInfo(shape, code, 0)}))
 
 
+def test_a_list_of_texts_that_is_longer_than_one_read(tmp_path):
+    metadata = {"texts": ["é" * (number % 50) for number in range(60_000)], "last": "end"}
+    (tmp_path / "long.gguf").write_bytes(header(metadata, {}))
+    assert read_container(LocalFile(tmp_path / "long.gguf")).metadata == metadata
+
+
 @fuzzed
 @given(
     st.integers(1, 5), st.integers(1, 4), st.integers(0, 200), st.integers(1, 200), st.booleans()

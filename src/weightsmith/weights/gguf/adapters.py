@@ -8,17 +8,19 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
 from weightsmith.diagnostics.errors import InputError, listing, with_place
 from weightsmith.diagnostics.text import harmless
-from weightsmith.runtime.fs.files import File
+from weightsmith.runtime.fs.files import File, LocalFile
+from weightsmith.runtime.fs.json_files import refuse_lfs_pointer
 from weightsmith.weights.checkpoint import Checkpoint
 from weightsmith.weights.comparing import equal
 from weightsmith.weights.gguf.arranging import matrices, restored
 from weightsmith.weights.gguf.configs import kept_config
-from weightsmith.weights.gguf.container import MAGIC, Metadata, read_container
+from weightsmith.weights.gguf.container import Metadata
 from weightsmith.weights.gguf.lineage import first_base
 from weightsmith.weights.gguf.parts import Stored, holds_adapter, read_stored
 from weightsmith.weights.gguf.settings import Settings, settings_of
@@ -26,7 +28,6 @@ from weightsmith.weights.gguf.slots import EMBEDDING, Slot, slots_of
 from weightsmith.weights.gguf.tensors import Tensors
 from weightsmith.weights.interop.adapters.adapter import BASE_KEY, Adapter
 from weightsmith.weights.interop.adapters.changes import LowRank
-from weightsmith.weights.interop.adapters.dialects import written
 from weightsmith.weights.interop.adapters.factors import Transposed
 from weightsmith.weights.io.formats.side_files import Json
 from weightsmith.weights.io.locations import Location
@@ -49,22 +50,24 @@ def matrix_slots(settings: Settings, fused_experts: bool) -> list[Slot]:
     return [slot for slot in slots_of(settings, True, fused_experts) if len(slot.source_shape) > 1]
 
 
-def is_gguf_adapter(file: File) -> bool:
-    if file.read(0, len(MAGIC)) != MAGIC:
-        return False
-    return holds_adapter(read_container(file).metadata)
-
-
-def read_gguf_adapter(file: File, base: Checkpoint | None = None) -> Checkpoint:
-    """In peft's dialect. Without a `base`, the file itself must tell the base's config."""
-    stored = read_stored(file)
+def read_adapter(file: File, stored: Stored, base: Checkpoint | None = None) -> Adapter:
+    """Without a `base`, the file itself must tell the base's config."""
     try:
         settings = settings_of(_base_config(stored.metadata, base))
         changes = _changes(settings, stored)
     except InputError as error:
         raise with_place(error, f"Cannot read the adapter {file.label}") from None
     config = {BASE_KEY: first_base(stored.metadata), "task_type": "CAUSAL_LM"}
-    return written(Adapter(changes, Checkpoint({}, name=file.label), config), "peft")
+    return Adapter(changes, Checkpoint({}, name=file.label), config)
+
+
+def open_for_base(path: Path, base: Checkpoint) -> Adapter:
+    """Other converters leave out the size of a head, so their files are read by the base's."""
+    file = LocalFile(path)
+    refuse_lfs_pointer(file)
+    adapter = read_adapter(file, read_stored(file), base)
+    place, inputs = Location(str(path.absolute())), frozenset([path.absolute()])
+    return replace(adapter, stored=replace(adapter.stored, locations=(place,), inputs=inputs))
 
 
 def _base_config(metadata: Metadata, base: Checkpoint | None) -> Json:
@@ -74,7 +77,7 @@ def _base_config(metadata: Metadata, base: Checkpoint | None) -> Json:
     if config is None:
         raise InputError(
             "It does not say what its base's config is, and the order of its rows depends on "
-            "that. Name it as BASE+ADAPTER, or give `convert` a --base."
+            "that. Name a local copy of it as BASE+ADAPTER, or give `convert` a --base."
         )
     return config
 
@@ -104,6 +107,8 @@ def _changes(settings: Settings, stored: Stored) -> dict[str, LowRank]:
 
 def _alpha(settings: Settings, metadata: Metadata) -> float:
     """Zero stands for no scaling."""
+    if not holds_adapter(metadata):
+        raise InputError("It is a whole model.")
     if (found := str(metadata.get("general.architecture"))) != settings.architecture:
         raise InputError(f"It is for a {found!r:.60}, and its base is a {settings.architecture}.")
     for key in metadata:

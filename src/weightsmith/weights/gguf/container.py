@@ -27,6 +27,7 @@ MAX_TEXTS = 1 << 22  # in all the lists together
 MAX_DIMENSIONS = 4
 
 _CHUNK_BYTES = 1 << 20
+_LENGTH = struct.Struct("<Q")  # of a text
 _TEXT, _LIST = 8, 9  # the two types of value that are not numbers
 _NUMBERS: dict[int, np.dtype[Any]] = {
     0: np.dtype("u1"),
@@ -77,7 +78,7 @@ def header(metadata: Mapping[str, Value], tensors: Mapping[str, TensorInfo]) -> 
 
 def _text_bytes(text: str) -> bytes:
     data = text.encode(errors="surrogateescape")
-    return struct.pack("<Q", len(data)) + data
+    return _LENGTH.pack(len(data)) + data
 
 
 def _value_bytes(value: Value) -> bytes:
@@ -191,7 +192,22 @@ class _Cursor:
         self._texts += count
         if self._texts > MAX_TEXTS:
             raise damaged(self._file, f"its lists claim over {MAX_TEXTS:,} texts")
-        return [self.text() for _ in range(count)]
+        return self._text_list(count)
+
+    def _text_list(self, count: int) -> list[str]:
+        """A vocabulary is long, so the texts that lie within the chunk are cut from it directly."""
+        texts: list[str] = []
+        while len(texts) < count:
+            texts.append(self.text())  # this reads on where the chunk ends
+            chunk, at = self._chunk, self.position - self._chunk_start
+            while len(texts) < count and at + 8 <= len(chunk):
+                end = at + 8 + _LENGTH.unpack_from(chunk, at)[0]
+                if end > len(chunk):
+                    break
+                texts.append(chunk[at + 8 : end].decode(errors="surrogateescape"))
+                at = end
+            self.position = self._chunk_start + at
+        return texts
 
     def _numbers(self, key: str, code: int, count: int) -> Value:
         if code not in _NUMBERS:

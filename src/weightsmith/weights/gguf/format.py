@@ -22,9 +22,10 @@ class GgufFormat(OneFileFormat):
         from weightsmith.weights.gguf.parts import holds_adapter, read_stored
 
         if holds_adapter((stored := read_stored(file)).metadata):
-            from weightsmith.weights.gguf.adapters import read_gguf_adapter
+            from weightsmith.weights.gguf.adapters import read_adapter
+            from weightsmith.weights.interop.adapters.dialects import written
 
-            return read_gguf_adapter(file)
+            return written(read_adapter(file, stored), "peft")
         from weightsmith.weights.gguf.reading import read_model
 
         return read_model(file, stored)

@@ -33,6 +33,11 @@ def holds_adapter(metadata: Metadata) -> bool:
     return str(metadata.get("general.type")) == "adapter"
 
 
+def is_adapter_file(path: Path) -> bool:
+    refuse_lfs_pointer(file := LocalFile(path))
+    return holds_adapter(read_container(file).metadata)
+
+
 def read_stored(file: File) -> Stored:
     first = read_container(file)
     stored = Stored(first.metadata, {}, Counter())
