@@ -33,7 +33,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--dtype", metavar="TYPE", help="of the result (default: the inputs')")
     parser.add_argument(
-        "--base", metavar="MODEL", help="lends its config and tokenizer to checkpoints with none"
+        "--base",
+        metavar="MODEL",
+        help="lends its config and tokenizer to checkpoints with none, or is a LoRA run's base",
     )
     shared.add_gguf(parser)
     shared.add_limits(parser)
@@ -45,7 +47,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     from weightsmith.merging.averaging import averaged, choose_checkpoints
-    from weightsmith.merging.converting import converted
     from weightsmith.weights.io.writer import check_name
 
     started, out = time.monotonic(), options.out.expanduser()
@@ -54,9 +55,7 @@ def run(options: argparse.Namespace) -> None:
     if not options.quiet:
         show(["Weight  Checkpoint", *(f"{weight:.4f}  {name}" for name, weight in shares)])
     with shared.limits(options):
-        model = averaged(shares, options.dtype)
-        if options.base is not None:
-            model = converted(model, out, None, options.base)
+        model = averaged(shares, options.dtype, options.base)
         with progress_display("Averaging", options.quiet) as progress:
             model.save(
                 out,

@@ -12,12 +12,14 @@ from typing import Any, NamedTuple
 from weightsmith.config.paths import local_path
 from weightsmith.diagnostics.errors import InputError, counted, warn
 from weightsmith.merging.api import merge
+from weightsmith.merging.converting import converted
 from weightsmith.runtime.fs.files import File
 from weightsmith.weights.checkpoint import Checkpoint
 from weightsmith.weights.engine.steps import weighted_sum
 from weightsmith.weights.io.formats.safetensors import read_safetensors
+from weightsmith.weights.io.locations import Location
 from weightsmith.weights.io.sharded.temporary import temporary_safetensors
-from weightsmith.weights.loading import load
+from weightsmith.weights.loading import ModelLoader, is_adapter
 
 Source = str | os.PathLike[str]
 
@@ -38,14 +40,16 @@ def average_checkpoints(
     last: int | None = None,
     ema: float | None = None,
     dtype: object = None,
+    base: Source | None = None,
 ) -> Checkpoint:
     """Average the checkpoints of a run, or those that you list, as a lazy checkpoint.
 
     `last` takes only so many of the newest. `ema` is the decay of a moving average, which starts
     at the oldest one taken; without it they count equally. The checkpoints of a LoRA run are each
-    applied to their base, so the result is a whole model.
+    applied to their base, so the result is a whole model. `base` names that where it has moved,
+    and lends a config and a tokenizer to other checkpoints that have none.
     """
-    return averaged(choose_checkpoints(sources, last, ema), dtype)
+    return averaged(choose_checkpoints(sources, last, ema), dtype, base)
 
 
 def choose_checkpoints(
@@ -123,10 +127,11 @@ def _checkpoints_in(source: str) -> list[str]:
     return []
 
 
-def averaged(shares: list[Share], dtype: object = None) -> Checkpoint:
+def averaged(shares: list[Share], dtype: object, base: Source | None) -> Checkpoint:
     # With the newest first, it gives the config, the tokenizer and any counters.
     names, weights = zip(*(share for share in reversed(shares) if share.weight), strict=True)
-    models = [load(name) for name in names]
+    loader = ModelLoader()  # one, so that adapters share their base
+    models = [_loaded(loader, name, base) for name in names]
     settings: dict[str, Any] = {}
     if dtype is not None:
         settings["dtype"] = dtype
@@ -135,6 +140,14 @@ def averaged(shares: list[Share], dtype: object = None) -> Checkpoint:
     else:
         result = merge("linear", models, weight=list(weights), **settings)
     return replace(result, head=_averaged_head(models, list(weights)))
+
+
+def _loaded(loader: ModelLoader, name: str, base: Source | None) -> Checkpoint:
+    if base is None:
+        return loader.load(name)
+    if is_adapter(name):
+        return loader.load(os.fspath(base), Location(name, literal=False))
+    return converted(loader.load(name), Path(), dialect=None, base=base)  # as for a folder
 
 
 def _averaged_head(models: list[Checkpoint], weights: list[float]) -> File | None:

@@ -54,9 +54,9 @@ def _reader(table: Array, codes: Runs, scales: Runs, block: int, offset: float =
             low, high = start + done, start + done + len(part)
             numbers = table.take(codes(low // per_byte, -(-high // per_byte)), axis=0).reshape(-1)
             first, last = low // block, -(-high // block)
-            lengths = np.diff(np.clip(np.arange(first, last + 1) * block, low, high))
+            edges: Array = np.clip(np.arange(first, last + 1) * block, low, high)
             with np.errstate(over="ignore", invalid="ignore"):  # the engine reports these
-                factors = scales(first, last).repeat(lengths)
+                factors = scales(first, last).repeat(np.diff(edges))
                 np.multiply(numbers[low % per_byte :][: len(part)], factors, out=part)
                 if offset:
                     part += np.float32(offset)

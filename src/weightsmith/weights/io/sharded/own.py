@@ -17,7 +17,6 @@ from weightsmith.weights.io.formats.safetensors import read_safetensors
 from weightsmith.weights.io.formats.side_files import Json, find_side_files, read_config, section
 from weightsmith.weights.io.locations import Location, open_hub_folder
 from weightsmith.weights.io.output.layout import HEAD_FILE
-from weightsmith.weights.io.sharded.names import unwrapped
 from weightsmith.weights.io.sharded.temporary import temporary_file, temporary_safetensors
 from weightsmith.weights.tensor.files import Folder, LocalFolder
 from weightsmith.weights.tensor.lazy import LazyTensor
@@ -125,7 +124,7 @@ def _read(folder: Folder) -> tuple[Json, dict[str, LazyTensor]]:
         raise
     except (LookupError, TypeError, ValueError) as error:
         raise damaged from error
-    return _model_settings(manifest), unwrapped(folder.label, tensors)
+    return _model_settings(manifest), tensors
 
 
 def _final_model(folder: Folder) -> Folder | None:

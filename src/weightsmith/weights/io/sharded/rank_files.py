@@ -135,7 +135,7 @@ def _placed(part: _OnMesh, shape: Shape, mesh: list[int]) -> Chunk:
             skipped = min(length * part.coordinate[along], sizes[axis])
             offsets[axis] += skipped
             sizes[axis] = min(length, sizes[axis] - skipped)
-    if tuple(sizes) != part.local.shape and (math.prod(sizes) or part.local.size):
+    if tuple(sizes) != part.local.shape and (0 not in sizes or part.local.size > 0):
         raise InputError(
             f"{part.local.origin} has shape {list(part.local.shape)}, but that rank's share is "
             f"{sizes}. {COPY_AGAIN}"

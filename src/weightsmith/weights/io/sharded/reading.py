@@ -40,6 +40,7 @@ def read_training_checkpoint(folder: Folder, places: list[str]) -> Checkpoint:
         described = _described_by(folder, shards)
         config = read_config(described)
         tensors = unwrapped(shards.label, _read_shards(shards, config))
+        _refuse_factors(shards, tensors)
         model = Checkpoint(tensors, config, find_side_files(described, config))
     return replace(model, tensors=_tied(model))
 
@@ -82,6 +83,14 @@ def _read_shards(folder: Folder, config: Json | None) -> dict[str, LazyTensor]:
     if any(map(SAFETENSORS_SHARD.fullmatch, folder.names)):
         return read_safetensors_shards(folder, config)
     return read_distributed(folder)
+
+
+def _refuse_factors(folder: Folder, tensors: dict[str, LazyTensor]) -> None:
+    if factors := [name for name in tensors if ".lora_" in name]:
+        raise InputError(
+            f"{folder.label} holds LoRA factors, such as {factors[0]}, and shards do not record "
+            "their scale. Name the adapter that the trainer saved with its adapter_config.json."
+        )
 
 
 def _tied(model: Checkpoint) -> dict[str, LazyTensor]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from weightsmith.diagnostics.errors import InputError, WeightsmithNote, listing, warn
 from weightsmith.runtime.fs.files import File
-from weightsmith.weights.io.formats.pickles import as_dict, items_of
+from weightsmith.weights.io.formats.pickles import items_of
 from weightsmith.weights.io.formats.pytorch import TorchArchive, counts, parsing, shape_of
 from weightsmith.weights.io.sharded.joining import COPY_AGAIN, Chunk, joined, require_ranks
 from weightsmith.weights.tensor.files import Folder
@@ -78,16 +78,21 @@ def _other_parallelism(what: str, kind: str) -> InputError:
 
 
 def _named(table: object) -> dict[str, Any]:
-    pairs = items_of(table or {})
-    "".join(name for name, _ in pairs).encode()  # refuses names that are not proper text
-    return dict(pairs)
+    return {_text(name): value for name, value in items_of(table or {})}
+
+
+def _text(name: object) -> str:
+    if not isinstance(name, str):
+        raise ValueError("a parameter's name is not text")
+    name.encode()  # refuses lone surrogates
+    return name
 
 
 def _model_state(file: File) -> _ModelState:
     with parsing(file):
         archive = TorchArchive(file)
-        saved = dict(as_dict(archive.root) or {})
-        if any("autoep" in str(key) and value for key, value in saved.items()):
+        saved = _named(archive.root)
+        if any("autoep" in key and value for key, value in saved.items()):
             raise _other_parallelism(file.label, "expert")
         if saved.get("mp_world_size", 1) != 1:
             raise _other_parallelism(file.label, "tensor or pipeline")
@@ -99,15 +104,13 @@ def _model_state(file: File) -> _ModelState:
             found = archive.weights(table) if table else {}
             return {name: archive.tensor(name, x) for name, x in found.items()}
 
-        shared = _named(saved.get("shared_params"))
-        "".join(shared.values())  # refuses what is not a name
         return _ModelState(
             file,
             tensors(saved["module"]),
             [shapes(group) for group in saved.get("param_shapes") or ()],
             shapes(saved.get("frozen_param_shapes")),
             tensors(saved.get("frozen_param_fragments")),
-            shared,
+            {alias: _text(name) for alias, name in _named(saved.get("shared_params")).items()},
             omits_frozen=saved.get("frozen_param_shapes") is None,
             step=counts([saved.get("global_steps", 0)]),
         )
@@ -135,7 +138,7 @@ def _optimizer_states(folder: Folder) -> list[_OptimizerState]:
 def _optimizer_state(file: File) -> _OptimizerState:
     with parsing(file):
         archive = TorchArchive(file)
-        saved = dict(items_of(dict(items_of(archive.root))["optimizer_state_dict"]))
+        saved = _named(_named(archive.root)["optimizer_state_dict"])
         ranks = saved["partition_count"]
         if not isinstance(ranks, list):  # up to stage 2, there is a count for each group
             ranks = [ranks]
@@ -174,7 +177,7 @@ def _up_to_stage_2(model: _ModelState, optimizers: list[_OptimizerState]) -> Ten
             text = "has no optimizer's files beside it, so its own, rounded weights are read"
             warn(f"{model.file.label} {text}.", WeightsmithNote)
         return _completed(model, {})
-    first, trained = optimizers[0], {}
+    first, trained = optimizers[0], Tensors()
     paddings = first.paddings or [[0] * len(group) for group in model.groups]
     if len(first.flats) != len(model.groups) or [*map(len, paddings)] != [*map(len, model.groups)]:
         raise _mismatch(first.file, model.file)
@@ -209,7 +212,7 @@ def _stage_3(models: list[_ModelState], optimizers: list[_OptimizerState]) -> Te
         if sum(x.size for x in state.flats) != sum(map(share, shapes.values())):
             raise _mismatch(state.file, model.file)
         flats.append(_end_to_end(f"the weights in {state.file.label}", state.flats))
-    tensors, start = {}, 0
+    tensors, start = Tensors(), 0
     for name, shape in shapes.items():
         tensors[name] = whole(name, shape, [View(flat, (share(shape),), start) for flat in flats])
         start += share(shape)
