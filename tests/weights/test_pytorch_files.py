@@ -98,7 +98,9 @@ def load(request, read):
 
 @pytest.mark.parametrize("protocol", [1, 2, 3, 4, 5])
 def test_every_type_scalars_and_empty_tensors(load, protocol):
-    weights = {dtype.name: (W + 1).to(getattr(torch, dtype.name)) for dtype in DType}
+    weights = {
+        dtype.name: (W + 1).to(getattr(torch, dtype.name)) for dtype in DType if dtype.bits >= 8
+    }
     weights |= {"scalar": torch.tensor(2.5), "empty": torch.empty(0, 3), "größe": W[2:]}
     tensors = load(weights, pickle_protocol=protocol)
     assert_same(tensors, weights)
