@@ -101,7 +101,7 @@ def _with_side_files(weights: Checkpoint, folder: Folder, entry: str | None) -> 
         locations=(place,),
         inputs=frozenset([folder.location]),
         metadata=weights.metadata,
-        head=head_file(folder),
+        head=weights.head or head_file(folder),
     )
 
 
