@@ -8,7 +8,7 @@ from pathlib import Path
 
 from weightsmith.cli import options as shared
 from weightsmith.cli.terminal import show
-from weightsmith.diagnostics.errors import WeightsmithError, counted, listing
+from weightsmith.diagnostics.errors import WeightsmithError, listing
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -61,9 +61,12 @@ def run_and_show(
 
     results = run_experiment(experiment, overrides, {}, out, quiet, ray)
     lines = [*ranking(results), ""]
-    is_advised_against = verdict(Standings(results)).tone == "stop"
+    standings = Standings(results)
+    is_advised_against = verdict(standings).tone == "stop"
     if results.best and not is_advised_against and (recipe := results[results.best].recipe):
         lines.append(f"The model {results.best} is in {(out / recipe).parent}.")
+    if standings.exports:
+        lines.append(f"The exports are in {out / 'exports'}.")
     show([*lines, f"The report is {out / 'report.html'}."])
     if failed := list(results.failures):
-        raise WeightsmithError(f"{counted(len(failed), 'merge')} failed: {listing(failed)}.")
+        raise WeightsmithError(f"{standings.failed} failed: {listing(failed)}.")

@@ -68,13 +68,15 @@ class ScoreComparison:
         rows: Mapping[str, Mapping[str, Scored]],
         with_experts: set[str],
         ensembles: Collection[str] = (),
+        exports: Collection[str] = (),
     ) -> None:
         self._rows = rows
         self._with_experts, self._ensembles = with_experts, ensembles
         self.tasks = {task: self._facts(task) for task in rows[BASE]}
         self.overall = Overall(self.tasks)
         self.relative_to = EXPERTS if EXPERTS in rows else BASE
-        self.candidates = [name for name in rows if name not in (BASE, EXPERTS, *ensembles)]
+        unranked = BASE, EXPERTS, *ensembles, *exports
+        self.candidates = [name for name in rows if name not in unranked]
 
     def score(self, name: str) -> float:
         """The overall one."""

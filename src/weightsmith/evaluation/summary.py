@@ -15,6 +15,7 @@ from weightsmith.evaluation.observing import Scorecard
 from weightsmith.evaluation.settings import Scoring
 from weightsmith.evaluation.task_setups import TaskSetups, blaming
 from weightsmith.reports.results import Flag, Overlap, Results, Row, Selection, Validation
+from weightsmith.reports.schema import ExportFacts
 from weightsmith.reports.skills import loss_sentence, no_better_than_a_loss
 from weightsmith.tasks.metrics import Observations
 
@@ -28,6 +29,7 @@ class Evidence:
     reported: dict[str, Observed] = field(default_factory=dict)  # on the scored split
     validated: dict[str, Observed] = field(default_factory=dict)  # only to choose by
     ensembles: list[str] = field(default_factory=list)
+    exports: dict[str, ExportFacts] = field(default_factory=dict)
     handicaps: dict[str, str] = field(default_factory=dict)  # by task, why the base has no head
 
 
@@ -39,7 +41,7 @@ class Summary:
     def results(self, evidence: Evidence) -> Results:
         scores = self._scores(evidence.reported)
         with_experts = set(evidence.reported.get(EXPERTS, ()))
-        reported = ScoreComparison(scores, with_experts, evidence.ensembles)
+        reported = ScoreComparison(scores, with_experts, evidence.ensembles, evidence.exports)
         if len(reported.candidates) > 1:
             self._check_directions(evidence.reported[BASE])
         validation = self._validation(evidence, reported)
@@ -50,6 +52,10 @@ class Summary:
             if name in scores:
                 row = _without_unfair_gains(reported.row(name, chosen.best), evidence.handicaps)
                 rows.append(row.model_copy(update={"validation": chosen.validations.get(name)}))
+        for name, export in evidence.exports.items():
+            cost = {"against_merge": reported.difference(name, export.merge)}
+            row = _without_unfair_gains(reported.row(name, chosen.best), evidence.handicaps)
+            rows.append(row.model_copy(update={"export": export.model_copy(update=cost)}))
         answers = self._answers(evidence.reported, [row.name for row in rows])
         tasks = {
             name: facts.model_copy(
@@ -63,7 +69,7 @@ class Summary:
         for name, own in answers.items():
             tasks[name] = tasks[name].model_copy(update={"answer_metric": own.metric})
         flags = [*self._tasks.flags, *_handicap_flags(evidence.handicaps)]
-        flags += reported.flags(chosen.order)
+        flags += reported.flags([*chosen.order, *evidence.exports])
         if validation and chosen.validations:
             flags += _validation_flags(chosen.order, validation, reported)
         return Results(

@@ -19,7 +19,7 @@ class AnswerViewer:
         self.tasks = Counter(each.task for each in self._prompts)
         self.metrics = {name: facts.answer_metric for name, facts in run.tasks.items()}
         # The best comes first, and so is the one that the page begins with.
-        self.merges = [row.name for row in run.ranked + run.ensembles]
+        self.merges = [row.name for row in run.ranked + run.ensembles + run.exports]
         self.models = [EXPERTS, *self.merges, BASE]
         self.shows_all = len(self.models) <= _MOST_SHOWN_AT_FIRST
         self.can_lose = bool(self.merges) and any(EXPERTS in x.answers for x in self._prompts)

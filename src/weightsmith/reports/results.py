@@ -60,6 +60,7 @@ RESULTS_FILE = "results.json"
 class Results(ResultsData):
     """`rows` has the base, the experts and any ensembles, then the rest from best to worst on
     validation data. With none to choose by, those are in the order given, and there is no `best`.
+    Any exports come last.
     """
 
     @classmethod

@@ -86,6 +86,17 @@ class Drift(Record):
     are_made_up: bool  # by the base, as the user gave none
 
 
+class ExportFacts(Record):
+    """A merge as it was written in another format, and read back."""
+
+    merge: str  # the name of that row
+    format: str
+    path: str  # within the run's folder
+    size: int  # in bytes
+    error: float | None = None  # the share of the merge's change to the base that an adapter misses
+    against_merge: Difference | None = None
+
+
 class Row(Record):
     name: str
     scores: dict[str, float]  # by task
@@ -101,6 +112,7 @@ class Row(Record):
     validation: Validation | None = None
     hash: str | None = None
     is_ensemble: bool = False  # and so not ranked
+    export: ExportFacts | None = None  # An export is not ranked either.
     # Only a merge has these.
     method: str | None = None
     seconds: float | None = None
@@ -135,7 +147,7 @@ class Similarity(Record):
 
 
 class StageTime(Record):
-    kind: str  # check, pretrain, train, answer, head, copy, tune, merge, score or compare
+    kind: str  # check, pretrain, train, answer, head, copy, tune, merge, score, export or compare
     name: str
     seconds: float  # of a cached stage, when it ran
     cached: bool = False
@@ -174,7 +186,7 @@ class ResultsData(Record):
     overlap: Overlap | None = None
     rows: list[Row]
     tasks: dict[str, TaskFacts] = Field(default_factory=dict)
-    failures: dict[str, str] = Field(default_factory=dict)  # each failed merge, and the cause
+    failures: dict[str, str] = Field(default_factory=dict)  # each merge or export, and why
     flags: list[Flag] = Field(default_factory=list)
     models: dict[str, ModelFacts] = Field(default_factory=dict)  # the base, and each task's expert
     versions: dict[str, str] = Field(default_factory=dict)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from weightsmith.config.names import BASE, EXPERTS
+from weightsmith.diagnostics.errors import counted
 from weightsmith.reports.figures import Scale, overall_title
 from weightsmith.reports.schema import (
     Difference,
@@ -31,13 +32,14 @@ class Standings:
         self.base, self.experts = rows.pop(BASE, None), rows.pop(EXPERTS, None)
         self.references = [row for row in (self.base, self.experts) if row]
         self.ensembles = [row for row in rows.values() if row.is_ensemble]
-        self.ranked = [row for row in rows.values() if not row.is_ensemble]
+        self.exports = [row for row in rows.values() if row.export]
+        self.ranked = [row for row in rows.values() if not row.is_ensemble and not row.export]
         if results.selection is None:
             self.ranked.sort(key=self._place)
             self.best = next(iter(self.ranked), None)
         else:
             self.best = rows.get(results.best or "")
-        self.rows = self.references + self.ensembles + self.ranked
+        self.rows = self.references + self.ensembles + self.ranked + self.exports
         self.shows_data = any(row.splits for row in self.ranked)
         # On the valid split, the figures themselves are those of validation.
         self.shows_validation = results.split != "valid" and any(x.validation for x in self.ranked)
@@ -54,6 +56,14 @@ class Standings:
         if self.results.ranked_by == "relative":
             relative_to = self.results.relative_to or "reference"
         return overall_title([facts.metric for facts in self.tasks.values()], relative_to)
+
+    @property
+    def failed(self) -> str:
+        """How many merges and exports did, in words."""
+        names = self.results.failures
+        exports = sum(name.startswith("exports/") for name in names)
+        counts = {"merge": len(names) - exports, "export": exports}
+        return " and ".join(counted(count, noun) for noun, count in counts.items() if count)
 
     @property
     def order(self) -> str:
@@ -87,7 +97,7 @@ class Standings:
 
     def status(self, row: Row) -> str:
         """`reference`, `best`, or how the row fares against the best."""
-        if row.name in (BASE, EXPERTS) or row.is_ensemble:
+        if row.name in (BASE, EXPERTS) or row.is_ensemble or row.export:
             return "reference"
         if row is self.best:
             return "best"

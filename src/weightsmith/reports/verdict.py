@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from weightsmith.config.sizes import format_size
 from weightsmith.diagnostics.errors import listing
-from weightsmith.reports.schema import Difference, Row
+from weightsmith.reports.schema import Difference, ExportFacts, Row
 from weightsmith.reports.standings import Standings
 
 
@@ -18,9 +19,27 @@ class Verdict(NamedTuple):
 
 def verdict(run: Standings) -> Verdict:
     found = _judged(run)
+    sentences = [
+        *found.sentences,
+        *(_cost_of(run, x.name, x.export) for x in run.exports if x.export),
+    ]
     if tasks := [task for task, facts in run.tasks.items() if facts.is_agreement]:
-        return found._replace(sentences=[*found.sentences, agreement_sentence(tasks)])
-    return found
+        sentences.append(agreement_sentence(tasks))
+    return found._replace(sentences=sentences)
+
+
+def _cost_of(run: Standings, name: str, export: ExportFacts) -> str:
+    outcomes = {
+        "better": "clearly better than",
+        "worse": "clearly worse than",
+        "noise": "within noise of",
+    }
+    outcome = outcomes.get(run.scale.outcome(export.against_merge), "set against")
+    size = format_size(export.size)
+    if export.error is not None:
+        size += f", relative error {export.error:.2g}"
+    change = _size(run, export.against_merge)
+    return f"The export {name} ({size}) is {outcome} {export.merge}: {change}."
 
 
 def agreement_sentence(tasks: list[str]) -> str:
