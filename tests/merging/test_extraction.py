@@ -63,6 +63,7 @@ def assert_reproduces(model, base, folder, start=None):
         ("GPTNeoXForCausalLM", SMALL),
         ("ViTForImageClassification", VISION),
         ("Dinov2ForImageClassification", VISION),
+        ("Dinov2ForImageClassification", {**VISION, "use_swiglu_ffn": True}),
         ("SwinForImageClassification", SWIN),
         ("DistilBertForMaskedLM", {"vocab_size": 48, "dim": 16, "n_layers": 1, "n_heads": 2}),
         ("MambaForCausalLM", {"vocab_size": 48, "hidden_size": 8, "num_hidden_layers": 1}),
@@ -154,13 +155,6 @@ def test_what_an_adapter_cannot_hold(llamas):
             rank=1,
             allow_crimes=True,
         )
-
-
-def test_layers_that_transformers_splits_are_refused(tmp_path):
-    base = tiny.build("Dinov2Model", **VISION, use_swiglu_ffn=True)
-    paths = tiny.saved(tiny.tuned(base, 1), tmp_path / "model"), tiny.saved(base, tmp_path / "base")
-    with pytest.raises(InputError, match="other names as it loads"):
-        extract_lora(*paths, rank=1)
 
 
 def test_command_extracts_a_recipe(llamas, tmp_path, capsys):

@@ -64,6 +64,7 @@ def _merge(options: argparse.Namespace) -> list[str]:
 
     options.out = options.out.expanduser()
     check_name(options.out)
+    merge_adapter.refuse_without_adapter(options)
     keys = "seed", "allow_crimes", "unsafe_truncate_embeddings"
     overrides = {key: value for key in keys if (value := getattr(options, key)) is not None}
     output = output_options(options.shard_size, options.quantize, options.imatrix)

@@ -1,44 +1,55 @@
-"""`ws.extract_lora`: the difference between two models, as an adapter that peft loads."""
+"""`ws.extract_lora`: the difference between two models, as an adapter."""
 
 from __future__ import annotations
 
 import math
-import os
 import re
-import threading
-from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
 
 from weightsmith.diagnostics.errors import (
     InputError,
     WeightsmithError,
     WeightsmithNote,
+    counted,
     listing,
     warn,
 )
+from weightsmith.merging.adapters.differences import (
+    DEFAULT_RANK,
+    Accuracy,
+    Factored,
+    Factorer,
+    Progress,
+    for_each_tensor,
+)
+from weightsmith.merging.adapters.result import Extraction, checked_dialect
+from weightsmith.merging.adapters.terms import is_one, sum_of, terms_of
 from weightsmith.merging.architecture.configs import clashes
 from weightsmith.merging.architecture.model import Model
 from weightsmith.weights.belonging import no_common_ancestor
 from weightsmith.weights.checkpoint import Checkpoint
 from weightsmith.weights.comparing import equal
-from weightsmith.weights.engine.engine import running
-from weightsmith.weights.engine.evaluating import each_named
 from weightsmith.weights.engine.expressions import Expression
-from weightsmith.weights.engine.spilling import SpillFile
 from weightsmith.weights.engine.statistics import dots
 from weightsmith.weights.engine.steps import unrounded
-from weightsmith.weights.interop.adapters.exporting import Pair, as_adapter
-from weightsmith.weights.interop.adapters.factoring import factorize, workspace_bytes
+from weightsmith.weights.interop.adapters.changes import LowRank
+from weightsmith.weights.interop.adapters.exporting import (
+    as_adapter,
+    as_diffusion_adapter,
+    diffusion_modules,
+)
+from weightsmith.weights.interop.adapters.factoring import ROUNDING
+from weightsmith.weights.interop.adapters.factors import as_matrix
 from weightsmith.weights.interop.adapters.names import (
     TASK_HEAD,
     conv1d_weights,
     find_names,
     knows_live_names,
-    live_names,
 )
-from weightsmith.weights.interop.adapters.side_files import files_for_adapter
+from weightsmith.weights.interop.adapters.product import Product
+from weightsmith.weights.interop.built import BuiltTensor, as_built, built_tensors
 from weightsmith.weights.io.formats import metadata
 from weightsmith.weights.loading import ModelLoader, load
 from weightsmith.weights.roles import (
@@ -51,11 +62,8 @@ from weightsmith.weights.roles import (
     token_embedding,
     with_implied_head,
 )
-from weightsmith.weights.tensor.arrays import ArrayTensor
 from weightsmith.weights.tensor.dtypes import DType
 from weightsmith.weights.tensor.lazy import LazyTensor
-
-DEFAULT_RANK = 32
 
 # Matrices that are not Linear layers, so that peft would not put factors on them in this form.
 _NOT_LINEAR = re.compile(
@@ -63,85 +71,98 @@ _NOT_LINEAR = re.compile(
 )
 
 
-class Change(NamedTuple):
-    """The norm of one tensor's difference, and of the part that the adapter misses."""
-
-    norm: float
-    residual: float
-
-
-@dataclass(frozen=True)
-class Extraction:
-    """An adapter, and how well it reproduces the model."""
-
-    adapter: Checkpoint
-    error: float  # the norm of all that is missed, over that of the whole difference
-    errors: Mapping[str, float]  # the same for each matrix that was factored, worst first
-    whole: tuple[str, ...]  # tensors that are stored in full, and so are exact
-
-    def save(
-        self, folder: str | os.PathLike[str], *, overwrite: bool = False, fsync: bool = True
-    ) -> Path:
-        return self.adapter.save(folder, overwrite=overwrite, fsync=fsync)
-
-
 def extract_lora(
     model: Any,
     base: Any,
     *,
-    rank: int = DEFAULT_RANK,
+    rank: int | None = None,
+    max_error: float | None = None,
+    dialect: str | None = None,
     allow_crimes: bool = False,
-    progress: Callable[[int, int], None] | None = None,
+    progress: Progress | None = None,
 ) -> Extraction:
     """Factor the difference of each Linear weight, and keep every other changed tensor in full.
 
     `model` and `base` are anything that `ws.load` takes, a lazy merge too. The work is done now;
-    the factors wait in a temporary file. `progress` gets the bytes done and in all. With
-    `allow_crimes`, an adapter that may not act as the model does gets a warning, not a refusal.
+    the factors wait in a temporary file. `max_error` gives each layer the lowest rank that misses
+    at most that share of its difference. Without it, the rank is 32 by default. `progress` gets the
+    bytes done and in all. With `allow_crimes`, an adapter that may not act as the model does gets a
+    warning, not a refusal.
     """
-    if isinstance(rank, bool) or not isinstance(rank, int) or rank < 1:
-        raise InputError(f"The rank must be a whole number of at least 1, not {rank!r}.")
+    if rank is None and max_error is None:
+        rank = DEFAULT_RANK
+    factorer, dialect = Factorer(Accuracy(rank, max_error)), checked_dialect(dialect)
     loader = ModelLoader()
     model, base = (loader.load(x if isinstance(x, str) else load(x)) for x in (model, base))
-    model, olds, tied = _paired(model, base)
+    return extract(model, base, factorer, dialect, allow_crimes, progress)
+
+
+def extract(
+    model: Checkpoint,
+    base: Checkpoint,
+    factorer: Factorer,
+    dialect: str | None,
+    allow_crimes: bool,
+    progress: Progress | None,
+) -> Extraction:
+    built = None
+    if not knows_live_names(model.config or {}):
+        built = _built_tensors(model, allow_crimes)
+    if built:
+        model, olds, tied = _paired(as_built(model, built), as_built(base, built))
+        tied |= {name for name in built if built[name].is_tied}
+    else:
+        model, olds, tied = _paired(model, base)
     for problem in _what_is_lost(model, base):
         _refuse(problem, allow_crimes)
+    of_diffusion = diffusion_modules(model)
     linear = {name for name, old in olds.items() if old and _is_linear(name, model[name])}
+    if of_diffusion:
+        linear = {name for name in of_diffusion if olds.get(name)}
     # At full rank an adapter is exact for any base. Below that, it would keep little of a stranger.
-    is_full_rank = all(rank >= min(model[name].shape) for name in linear)
+    rank = factorer.accuracy.rank or DEFAULT_RANK
+    is_full_rank = all(rank >= min(as_matrix(model[name].shape)) for name in linear)
     if not is_full_rank and (stranger := no_common_ancestor(model, base)):
         _refuse(f"{stranger} Use the base that the model was fine-tuned from.", allow_crimes)
-    layers = None
-    if not knows_live_names(model.config or {}):
-        layers = _live_layers(model, allow_crimes)
-    if layers:
-        live = live_names(model, model.config or {})
-        linear -= {name for name in linear if layers.get(live[name]) is False}
-    factors, changes = _differences(model, olds, linear, rank, progress)
+    if built:
+        linear -= {name for name in built if not built[name].takes_lora}
+    factors, norms = _differences(model, olds, linear, factorer, progress)
     if not factors:
         raise InputError(
             f"{model.name} and {base.name} differ in no Linear layer, so there is no LoRA to "
             "extract. Check that the model and the base are the ones that you meant."
         )
-    # peft expects a task's head in every adapter for that task.
-    kept = [name for name in model if name in changes or TASK_HEAD.fullmatch(name)]
-    modules = {name.rpartition(".")[0] for name in kept if name not in factors}
-    modules -= {name.rpartition(".")[0] for name in factors} | {""}
-    kept += [name for name in olds if name.rpartition(".")[0] in modules]
-    whole = {name: _exact(model[name]) for name in kept if name not in factors}
-    if layers and (renamed := [x for x in [*factors, *whole] if live[x] not in layers]):
+    factorer.warn_of_misses(factors)
+    loras = {name: LowRank(layer.a, layer.b) for name, layer in factors.items()}
+    if of_diffusion and (dialect not in (None, "peft") or not model.config):
+        if norms:
+            warn(
+                f"A diffusion model's adapter holds only factors, so the changes in "
+                f"{counted(len(norms), 'tensor')} are left out: {listing(norms, 3)}."
+            )
+        adapter = as_diffusion_adapter(model, base, loras)
+        return Extraction(adapter, dialect or adapter.dialect, base, factors, (), left_out=norms)
+    whole = _whole_tensors(model, olds, factors, norms)
+    if built and (renamed := [name for name in [*factors, *whole] if name not in built]):
         _refuse(
             f"transformers gives {listing(renamed, 3)} other names as it loads {model.name}, so "
             "peft would skip them. In Python, give ws.extract_lora the two loaded models.",
             allow_crimes,
         )
-    adapter = as_adapter(model, base, factors, whole, tied)
-    files = {**files_for_adapter(model, base, whole), **adapter.files}
-    adapter = replace(adapter, files=files, metadata=model.metadata, head=model.head)
-    norm, residual = (math.hypot(*column) for column in zip(*changes.values(), strict=True))
-    errors = {name: changes[name].residual / changes[name].norm for name in factors}
-    worst_first = dict(sorted(errors.items(), key=lambda item: -item[1]))
-    return Extraction(adapter, residual / norm, worst_first, tuple(whole))
+    adapter = as_adapter(model, base, loras, whole, tied, are_live=bool(built))
+    dialect, norm = dialect or "peft", math.hypot(*norms.values())
+    return Extraction(adapter, dialect, base, factors, tuple(whole), norm, has_peft_names=True)
+
+
+def _whole_tensors(
+    model: Checkpoint, names: Collection[str], factors: Collection[str], changed: Collection[str]
+) -> dict[str, LazyTensor]:
+    # peft expects a task's head in every adapter for that task, and all the tensors of a module.
+    kept = [name for name in model if name in changed or TASK_HEAD.fullmatch(name)]
+    modules = {name.rpartition(".")[0] for name in kept}
+    modules -= {name.rpartition(".")[0] for name in factors} | {""}
+    kept += [name for name in names if name.rpartition(".")[0] in modules]
+    return {name: _exact(model[name]) for name in kept if name not in factors}
 
 
 def _paired(
@@ -196,12 +217,9 @@ def _what_is_lost(model: Checkpoint, base: Checkpoint) -> Iterator[str]:
         yield f"{problem} {advice}"
 
 
-def _live_layers(model: Checkpoint, allow_crimes: bool) -> dict[str, bool] | None:
-    """Each tensor's name in the loaded model, and whether it belongs to a Linear layer."""
+def _built_tensors(model: Checkpoint, allow_crimes: bool) -> dict[str, BuiltTensor] | None:
     try:
-        from weightsmith.weights.interop.live import built_layers
-
-        return built_layers(model.config or {})
+        return built_tensors(model.config or {})
     except WeightsmithError as error:
         _refuse(f"Cannot tell by which names peft will look for the layers. {error}", allow_crimes)
         return None
@@ -221,61 +239,46 @@ def _differences(
     model: Checkpoint,
     olds: Mapping[str, LazyTensor | None],
     linear: Collection[str],
-    rank: int,
-    progress: Callable[[int, int], None] | None,
-) -> tuple[dict[str, Pair], dict[str, Change]]:
-    need = max((workspace_bytes(model[name].shape, rank) for name in linear), default=1)
-    transposed, spill, lock = conv1d_weights(model), SpillFile(), threading.Lock()
-    factors: dict[str, Pair] = {}
-    done, total = 0, sum(model[name].nbytes for name in olds)
+    factorer: Factorer,
+    progress: Progress | None,
+) -> tuple[dict[str, Factored], dict[str, float]]:
+    """The factors of the weights in `linear`, and the norm of each other change."""
+    transposed = conv1d_weights(model)
 
-    def compare(name: str, new: LazyTensor, old: LazyTensor | None) -> Change | None:
+    def compare(name: str) -> Factored | float | None:
+        new, old = model[name], olds[name]
         if new is old or not new.size:
             return None
         if old is None or not new.dtype.is_float:
             if old and equal(new, old):
                 return None
-            return Change(0, 0)
-        difference = new - old
-        if name not in linear:
-            norm = math.sqrt(dots([(difference, difference)])[0])
-            if norm > _noise(new, old):
-                return Change(norm, 0)
+            return 0.0
+        # Where the model is the base and something more, the base need not be read.
+        change = terms_of(new, {old})
+        if not is_one(change.pop(old, 0)):
+            change = {new: 1, old: -1}
+        if not change:
             return None
-        with room:
-            found = factorize(difference, rank)
-            if found is None or found.norm <= _noise(new, old):
-                return None
-            a, b = found.right, found.left
-            if name in transposed:
-                a, b = b.T, a.T
-            factors[name] = spill.keep(ArrayTensor(a)), spill.keep(ArrayTensor(b))
-        return Change(found.norm, found.residual)
+        if name in linear and all(isinstance(x, Product) for x in change):
+            return factorer.factor(change, name in transposed)
+        if name in linear:
+            return factorer.factor(change, name in transposed, _noise(new, old))
+        difference = sum_of(change)
+        norm = math.sqrt(dots([(difference, difference)])[0])
+        if norm > _noise(new, old):
+            return norm
+        return None
 
-    def work(name: str, old: LazyTensor | None) -> Change | None:
-        nonlocal done
-        change = compare(name, model[name], old)
-        with lock:
-            done += model[name].nbytes
-            if progress:
-                progress(done, total)
-        return change
-
-    with running() as engine:
-        engine.require(need, f"Extracting at rank {rank}")
-        room = threading.Semaphore(engine.budget // 2 // need)
-        if progress:
-            progress(0, total)
-        results = zip(olds, each_named(work, olds), strict=True)
-    changes = {name: change for name, change in results if change}
-    return {name: factors[name] for name in olds if name in factors}, changes
+    found = for_each_tensor(compare, {name: model[name] for name in olds}, progress)
+    factors = {name: x for name, x in found.items() if isinstance(x, Factored)}
+    return factors, {name: x for name, x in found.items() if isinstance(x, float)}
 
 
 def _noise(new: LazyTensor, old: LazyTensor) -> float:
     """How far a computed tensor may be from the base's through float32's rounding alone."""
     if not isinstance(new, Expression) or DType.float64 in (new.dtype, old.dtype):
         return 0
-    return 2**-22 * math.sqrt(dots([(old, old)])[0])
+    return ROUNDING * math.sqrt(dots([(old, old)])[0])
 
 
 def _exact(x: LazyTensor) -> LazyTensor:

@@ -56,6 +56,15 @@ def _anchored(value: Any, folder: Path) -> Any:
     return value
 
 
+def override(documents: list[Document], overrides: Mapping[str, Any]) -> None:
+    """Set top-level keys in every stage. Parameters are set one by one."""
+    for document in documents:
+        if isinstance(data := document.data, dict):
+            document.data = {**data, **overrides}
+            if all(isinstance(each.get("parameters"), Mapping) for each in (data, overrides)):
+                document.data["parameters"] = {**data["parameters"], **overrides["parameters"]}
+
+
 def read_stages(documents: list[Document], findings: Findings) -> list[RecipeStage]:
     """The stages that can be planned. If one cannot, its faults are raised."""
     stages = []

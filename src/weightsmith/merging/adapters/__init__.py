@@ -1,0 +1,1 @@
+"""Adapters as results: of a merge, or of the difference between two models."""
