@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from weightsmith.diagnostics.errors import InputError, listing
 from weightsmith.merging.architecture.layers import in_layer
@@ -14,6 +14,9 @@ from weightsmith.weights.io.formats.side_files import belongs_to_tokenizer, voca
 from weightsmith.weights.io.writer import check_name
 from weightsmith.weights.loading import ModelLoader, is_adapter, load, load_adapter
 from weightsmith.weights.naming import match_names
+
+if TYPE_CHECKING:
+    from weightsmith.weights.interop.adapters.adapter import Adapter
 
 
 def convert(
@@ -50,26 +53,29 @@ def converted(source: Any, out: Path, dialect: str | None, base: Any) -> Checkpo
 def _converted_adapter(source: Any, out: Path, dialect: str | None, base: Any) -> Checkpoint:
     from weightsmith.weights.interop.adapters.dialects import written
 
-    adapter, suffix = load_adapter(source), out.suffix.lower()
-    if suffix != ".gguf":
-        model = None if base is None else load(base)
-        return written(
-            adapter, dialect or adapter.dialect, model, one_file=suffix == ".safetensors"
-        )
-    if dialect is not None:
-        raise InputError("A GGUF adapter has no dialect. Leave --dialect out.")
-    if base is None:
-        try:
-            model = ModelLoader().load_tokenizer(adapter.base(), None)
-        except InputError as error:
-            raise InputError(
-                f"A GGUF adapter needs the config of the base of {adapter.name}: {error} Name the "
-                "base with --base."
-            ) from error
-    else:
-        model = _lender(base)
+    model = None if base is None else _lender(base)
+    adapter, suffix = load_adapter(source, model), out.suffix.lower()
+    if suffix == ".gguf":
+        if dialect is not None:
+            raise InputError("A GGUF adapter has no dialect. Leave --dialect out.")
+        dialect = "peft"  # the GGUF writer starts from peft's names
+        if model is None:
+            model = _own_base(adapter)
     # A base without weights lends only its config.
-    return replace(written(adapter, "peft", model or None), under=model)
+    with_weights = model or None
+    one_file = suffix == ".safetensors"
+    result = written(adapter, dialect or adapter.dialect, with_weights, one_file=one_file)
+    return replace(result, under=model)
+
+
+def _own_base(adapter: Adapter) -> Checkpoint:
+    try:
+        return ModelLoader().load_tokenizer(adapter.base(), None)
+    except InputError as error:
+        raise InputError(
+            f"A GGUF adapter needs the config of the base of {adapter.name}: {error} Name the "
+            "base with --base."
+        ) from error
 
 
 def _lender(base: Any) -> Checkpoint:

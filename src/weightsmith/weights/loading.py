@@ -66,9 +66,9 @@ def load(source: Any, *, revision: str | None = None, allow_crimes: bool = False
     )
 
 
-def load_adapter(source: str | os.PathLike[str]) -> Adapter:
-    """Open an adapter of any dialect, without its base. It is a folder, a file or a Hub id."""
-    return ModelLoader().adapter(Location(os.fspath(source), literal=False))
+def load_adapter(source: str | os.PathLike[str], base: Checkpoint | None = None) -> Adapter:
+    """Open an adapter of any dialect: a folder, a file or a Hub id. Only GGUF may need a base."""
+    return ModelLoader().adapter(Location(os.fspath(source), literal=False), base)
 
 
 def is_adapter(source: Any) -> bool:
@@ -124,7 +124,7 @@ class ModelLoader:
             base = self._open(model, gets_adapter=lora is not None)
         if lora is None:
             return base
-        return self._apply(base, self.adapter(lora))
+        return self._apply(base, self.adapter(lora, base))
 
     def load_tokenizer(
         self, model: str | Location | Checkpoint, lora: Location | None
@@ -198,6 +198,10 @@ class ModelLoader:
         if path := local_path(location.name, self._beside):
             if _is_adapter(path):
                 return True
+            if _is_gguf_file(path):
+                from weightsmith.weights.gguf.parts import is_adapter_file
+
+                return is_adapter_file(path)
             if (path / "config.json").exists():
                 return False
             stored = open_stored(location, self._beside)
@@ -205,10 +209,16 @@ class ModelLoader:
         folder = open_hub_folder(location)
         return _is_diffusers_adapter(folder.names) or _holds_adapter(read_folder(folder))
 
-    def adapter(self, location: Location) -> Adapter:
+    def adapter(self, location: Location, base: Checkpoint | None = None) -> Adapter:
+        """Only a GGUF adapter may need its `base`."""
         from weightsmith.weights.interop.adapters.opening import open_adapter
 
         location = self._within_run(location)
+        path = local_path(location.name, self._beside)
+        if base is not None and path and _is_gguf_file(path):
+            from weightsmith.weights.gguf.adapters import open_for_base
+
+            return open_for_base(path, base)
         if location not in self._adapters:
             self._adapters[location] = open_adapter(location, self._beside)
         return self._adapters[location]
@@ -270,6 +280,10 @@ class ModelLoader:
                 f"{base.name}. The two cannot be compared here, so check that it is that base, or "
                 "a fine-tune of it."
             )
+
+
+def _is_gguf_file(path: Path) -> bool:
+    return path.suffix.lower() == ".gguf" and path.is_file()
 
 
 def _is_adapter(path: Path) -> bool:

@@ -24,7 +24,6 @@ _STORED_SPELLINGS = [
     (r"\.w3\.weight$", ".up_proj.weight"),
     (r"\.mlp\.input_linear\.weight$", ".mlp.experts.gate_up_proj"),  # Granite
     (r"\.mlp\.output_linear\.weight$", ".mlp.experts.down_proj"),
-    (r"\.mlp\.router\.layer\.weight$", ".mlp.router.weight"),
 ]
 
 
@@ -57,7 +56,7 @@ def placed_experts(base: Checkpoint, adapter: Adapter) -> tuple[dict[str, Change
         height = rows // len(names)
         for at, name in enumerate(names):
             changes[name[:-7]] = change.outputs(range(at * height, (at + 1) * height))
-    for module in [module for module in changes if f"{module}.weight" not in base]:
+    for module in [x for x in changes if ".experts." in x and f"{x}.weight" not in base]:
         name = known.get(_spelling(f"{module}.weight"), "")
         if name.endswith(".weight") and name[:-7] not in changes:
             changes[name[:-7]] = changes.pop(module)

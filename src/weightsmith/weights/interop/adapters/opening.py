@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from weightsmith.config.paths import local_path
-from weightsmith.diagnostics.errors import InputError, listing
+from weightsmith.diagnostics.errors import InputError, WeightsmithNote, listing, warn
 from weightsmith.runtime.fs.files import File
 from weightsmith.weights.checkpoint import Checkpoint
 from weightsmith.weights.interop.adapter_names import DIFFUSERS_WEIGHTS, MLX_WEIGHTS
@@ -77,6 +77,8 @@ def _read_folder(folder: Folder, entry: str | None = None) -> Adapter:
     extra_files, extra = tuple[str, ...](), Tensors()
     if entry in _OF_PEFT:
         extra_files, extra = _read_extra_weights(folder, files)
+    else:
+        _note_other_files(folder, files, entry)
     stored = Checkpoint(
         {**extra, **weights.tensors},
         config,
@@ -89,6 +91,13 @@ def _read_folder(folder: Folder, entry: str | None = None) -> Adapter:
         weights_file=entry,
     )
     return replace(parsed(stored), extra_files=extra_files)
+
+
+def _note_other_files(folder: Folder, side_files: SideFiles, entry: str) -> None:
+    """They may be copies in another dialect, but also embeddings that were trained with it."""
+    names = [name for name in sorted(folder.names) if _is_extra(name, folder, side_files)]
+    if others := [name for name in names if name != entry and not _OF_MLX.fullmatch(name)]:
+        warn(f"Of {folder.label}, {entry} is used, and not {listing(others, 3)}.", WeightsmithNote)
 
 
 def _weights_in(folder: Folder) -> str:

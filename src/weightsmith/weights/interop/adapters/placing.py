@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import cached_property
 from typing import TypeVar
 
 from weightsmith.diagnostics.errors import InputError
@@ -23,6 +24,11 @@ from weightsmith.weights.interop.adapters.diffusion_names import (
 from weightsmith.weights.interop.adapters.experts import placed_experts
 from weightsmith.weights.interop.adapters.lora import Slot
 from weightsmith.weights.interop.adapters.names import find_names, live_names
+from weightsmith.weights.interop.conversions import conversions_of, rules_for
+from weightsmith.weights.interop.layouts import in_layout_of
+from weightsmith.weights.naming import core_name
+from weightsmith.weights.roles import is_head_weight
+from weightsmith.weights.tensor.lazy import LazyTensor
 
 Value = TypeVar("Value")
 
@@ -34,6 +40,11 @@ def placed_on(base: Checkpoint, adapter: Adapter) -> tuple[Adapter, dict[str, Sl
 
     A module that is not found here keeps its name, for `find_names` to try.
     """
+    adapter = replace(
+        adapter,
+        overwritten=_as_stored(adapter.overwritten, base),
+        copies=_as_stored(adapter.copies, base),
+    )
     changes, slots = placed_experts(base, adapter)
     found = find_names([f"{module}.weight" for module in changes if "/" not in module], base)
     lost = [
@@ -60,6 +71,22 @@ def placed_on(base: Checkpoint, adapter: Adapter) -> tuple[Adapter, dict[str, Sl
     return replace(adapter, changes=changes), slots
 
 
+def _as_stored(tensors: Mapping[str, LazyTensor], base: Checkpoint) -> Mapping[str, LazyTensor]:
+    """Whole tensors that transformers renamed or fused while loading, as the base stores them."""
+    found = find_names(tensors, base)
+    lost = {
+        name: x for name, x in tensors.items() if name not in found and not is_head_weight(name)
+    }
+    if not lost:
+        return tensors
+    kept = {name: tensor for name, tensor in tensors.items() if name not in lost}
+    for component in DENOISERS:  # the adapter of a pipeline's denoiser does not name that
+        if all(f"{component}/{name}" in base for name in lost):
+            return kept | {f"{component}/{name}": tensor for name, tensor in lost.items()}
+    shapes = {name: tensor.shape for name, tensor in base.items()}
+    return kept | in_layout_of(lost, shapes, [base.config or {}])
+
+
 class _Layers:
     """The base's weights, by the spelling of their own names and of diffusers'."""
 
@@ -81,8 +108,22 @@ class _Layers:
             for layer, rows in diffusers_layers(module, base[name].shape, self._per_level).items()
         )
 
+    @cached_property
+    def _renamed(self) -> dict[str, str]:
+        """The stored weights, by the names that transformers gives them while loading."""
+        rules = rules_for([self._base.config or {}])
+        return _unambiguous(
+            (core_name(conversion.names[0]), name)
+            for name in self._base
+            if name.endswith(".weight") and not re.search(r"\.experts\.\d", name)
+            for conversion in conversions_of(name, rules)
+            if len(conversion.names) == 1 and not conversion.place
+        )
+
     def find(self, module: str, change: Change) -> list[tuple[str, Change, Slot | None]]:
         name = self._whole.get(spelling(module), "")
+        if not name and self._base.config and not is_head_weight(f"{module}.weight"):
+            name = self._renamed.get(core_name(f"{module}.weight"), "")
         if name.endswith(".weight"):
             return [(name[:-7], change, None)]
         found: list[tuple[str, Change, Slot | None]] = []

@@ -14,6 +14,7 @@ from weightsmith.weights.interop.adapters.changes import Change, LowRank
 from weightsmith.weights.interop.adapters.dialects import limits, peft, peft_writing
 from weightsmith.weights.interop.adapters.dialects.parts import Parts, by_module, change_from
 from weightsmith.weights.interop.adapters.dialects.peft_settings import check_settings
+from weightsmith.weights.interop.adapters.names import PREFIX
 from weightsmith.weights.io.formats.side_files import Json
 
 HEADER_KEY = "lora_adapter_metadata"
@@ -44,9 +45,12 @@ def read(stored: Checkpoint) -> Adapter:
     for key, parts in by_module({_modern(key): x for key, x in stored.items()}).items():
         match = _COMPONENT.fullmatch(key)
         component, inner = match.groups() if match else ("", key)
+        inner = inner.removeprefix(PREFIX)  # some scripts leave peft's own prefix in
         if component not in by_component:
             by_component[component] = _settings_of(component, header)
         module = f"{component}/{inner}".removeprefix("/")
+        if module in changes:
+            raise InputError(f"It changes {module} twice, under two names.")
         if settings := by_component[component]:
             changes[module] = peft.configured_change(inner, parts, settings)
         else:

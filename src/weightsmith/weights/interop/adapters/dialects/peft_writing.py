@@ -51,7 +51,7 @@ def write(adapter: Adapter) -> Checkpoint:
     saved = listed(adapter.settings, "modules_to_save")
     saved += sorted({x.rpartition(".")[0] for x in adapter.copies if not is_within(x, saved)})
     tensors = {PREFIX + name: tensor for name, tensor in tensors.items()}
-    kept = _KEPT
+    kept: tuple[str, ...] = _KEPT
     if tensors.keys() == adapter.stored.keys() and "target_parameters" not in settings:
         kept = (*_KEPT, *_TARGETS)  # they are shorter than a list of all the modules
     config = {

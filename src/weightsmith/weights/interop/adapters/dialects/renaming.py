@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from weightsmith.diagnostics.errors import InputError, listing
@@ -24,8 +25,9 @@ def renamed_for(dialect: str, adapter: Adapter, base: Checkpoint | None) -> Adap
     if dialect == "kohya":
         if base is None:
             return adapter
+        # Its block names stay: kohya's do not follow the layout of the base's files.
         changes, _ = placed_experts(base, adapter)
-        return replace(adapter, changes=changes)
+        return replace(adapter, changes=_as_found(changes, base))
     is_of_peft = adapter.dialect == "peft" and not any("/" in module for module in adapter.changes)
     if dialect == "peft" and is_of_peft and (base is None or base.config is not None):
         return adapter
@@ -44,9 +46,7 @@ def renamed_for(dialect: str, adapter: Adapter, base: Checkpoint | None) -> Adap
 
 def _in_base_names(adapter: Adapter, base: Checkpoint | None) -> dict[str, Change]:
     if base is not None:
-        changes = placed_on(base, adapter)[0].changes
-        found = find_names([f"{module}.weight" for module in changes], base)
-        return {found.get(f"{x}.weight", f"{x}.weight")[:-7]: changes[x] for x in changes}
+        return _as_found(placed_on(base, adapter)[0].changes, base)
     for module in adapter.changes:
         component, inner = split_component(module)
         is_unknown = adapter.dialect == "kohya" and "." not in inner and not with_dots(inner)
@@ -58,6 +58,11 @@ def _in_base_names(adapter: Adapter, base: Checkpoint | None) -> dict[str, Chang
         if component == "diffusion_model" and not with_dots(inner.replace(".", "_")):
             raise InputError(f"Only the base tells what it calls {inner}. Name it with --base.")
     return dict(adapter.changes)
+
+
+def _as_found(changes: Mapping[str, Change], base: Checkpoint) -> dict[str, Change]:
+    found = find_names([f"{module}.weight" for module in changes if "/" not in module], base)
+    return {found.get(f"{x}.weight", f"{x}.weight")[:-7]: changes[x] for x in changes}
 
 
 def _in_pipeline_names(changes: dict[str, Change], base: Checkpoint | None) -> dict[str, Change]:
