@@ -61,6 +61,16 @@ def test_a_moving_average_goes_by_step_however_the_shell_lists_them(run, decay):
         assert_close(ws.average_checkpoints(sources, ema=decay).state_dict(), expected)
 
 
+def test_verls_actors_are_found_and_ordered(run, tmp_path):
+    for step, state in zip(STEPS, states_of(run), strict=True):
+        (actor := tmp_path / f"global_step_{step}/actor").mkdir(parents=True)
+        torch.save(state, actor / "model_world_size_1_rank_0.pt")
+        torch.save({"position": step}, actor.parent / "data.pt")
+    for sources in tmp_path, sorted(tmp_path.glob("*/actor")):
+        found = ws.average_checkpoints(sources, last=2).state_dict()
+        assert_close(found, mean(states_of(run)[2:]))
+
+
 def test_each_of_several_runs_gives_its_last(run, tmp_path):
     for step in 8, 9:
         shutil.copytree(run / f"checkpoint-{step}", tmp_path / f"checkpoint-{step}")

@@ -74,6 +74,12 @@ def test_codes_in_memory_are_not_averaged():
         ({"x.weight": BYTES, "x.weight.absmax": torch.ones(1)}, None, "bitsandbytes"),
         ({"x.weight": BYTES.char(), "x.SCB": torch.ones(4)}, None, "bitsandbytes"),
         ({"x.down_proj_blocks": BYTES}, None, "MXFP4"),
+        ({"x.down_proj": BYTES}, {"quant_method": "mxfp4"}, "unknown layout"),
+        (
+            {"x.weight": torch.ones(8, 1)},
+            {"load_in_4bit": True, "bnb_4bit_quant_storage": "float32"},
+            "unknown layout",
+        ),
         ({"x.weight": BYTES, "x.weight_scale_2": torch.ones(1)}, None, "NVFP4"),
         ({"x.weight": BYTES.char()}, None, "int8 codes"),
         ({"x.weight": CODES}, BLOCKS, "no scale"),

@@ -100,12 +100,21 @@ def _runs(sources: list[str]) -> dict[str, list[str]]:
             f"{singles[0]} is not the folder of a run with checkpoints, such as checkpoint-500 or "
             "checkpoints/step-00000500. Name such a folder, or several checkpoints."
         )
-    # A shell expands `checkpoint-*` in the alphabet's order, with 1000 before 500.
-    if all(map(_step, singles)) and len({Path(name).absolute().parent for name in singles}) == 1:
-        singles.sort(key=lambda name: _step(name) or ())
     if singles:
-        runs["The list"] = singles
+        runs["The list"] = _in_order(singles)
     return runs
+
+
+def _in_order(checkpoints: list[str]) -> list[str]:
+    """A shell lists `checkpoint-*` or `global_step_*/actor` with 1000 before 500."""
+    numbered = {}
+    for name in checkpoints:
+        path = Path(name).absolute()
+        numbered[name] = path if _step(name) else path.parent
+    steps = {name: _step(path.name) or () for name, path in numbered.items()}
+    if all(steps.values()) and len({path.parent for path in numbered.values()}) == 1:
+        return sorted(checkpoints, key=steps.__getitem__)
+    return checkpoints
 
 
 def _step(name: str) -> tuple[int, int] | None:

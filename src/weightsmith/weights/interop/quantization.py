@@ -59,6 +59,8 @@ def dequantized(checkpoint: Checkpoint) -> Checkpoint:
             raise _refusal(checkpoint, method, "its config says")
     checkpoint = _without_four_bits(checkpoint, settings)
     _check_tensors(checkpoint)
+    if settings:
+        _refuse_undecoded(checkpoint, settings)
     dropped = {name for name in checkpoint if name.rpartition(".")[2] == "scaled_fp8"}
     scales = _scales(checkpoint, dropped, is_declared=bool(settings))
     if not scales and not settings:
@@ -172,6 +174,19 @@ def _check_tensors(checkpoint: Checkpoint) -> None:
             integers = integers or name
     if integers:  # last, as any other sign says more
         raise _refusal(checkpoint, f"{checkpoint[integers].dtype} codes", f"{integers} shows")
+
+
+def _refuse_undecoded(checkpoint: Checkpoint, settings: list[Json]) -> None:
+    """The config's settings are about to go, so no codes may stay behind under other names."""
+    packs_as_floats = any(
+        setting.get("bnb_4bit_quant_storage") not in (None, "uint8") for setting in settings
+    )
+    for name, tensor in checkpoint.items():
+        is_bytes = tensor.dtype.itemsize == 1 and not tensor.dtype.is_float
+        is_column = name.endswith(".weight") and tensor.shape[1:] == (1,)
+        has_codes = is_bytes and tensor.dtype is not DType.bool and tensor.ndim > 1
+        if (has_codes and "scale" not in name) or (packs_as_floats and is_column):
+            raise _refusal(checkpoint, "an unknown layout", f"its tensor {name} shows")
 
 
 def _scales(checkpoint: Checkpoint, markers: set[str], is_declared: bool) -> dict[str, str]:

@@ -37,7 +37,7 @@ def _places(names: Iterable[str]) -> list[str]:
         return []
     if len(top & _OURS) > 1 or any(map(_SIGN.fullmatch, top - {".metadata"})):
         return [""]
-    if any(map(is_weight_file, top)):
+    if any(map(is_weight_file, top - {"data.pt"})):  # that is verl's data loader
         return []
     places = {place for place, _, name in paths if _SIGN.fullmatch(name)}
     return sorted(place for place in places if "/" not in place and not place.startswith("optim"))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -26,6 +27,7 @@ FILES = MANIFEST, STATE, TENSORS = "manifest.json", "state.json", "state.safeten
 _NEWEST_FORMAT = 1
 _LANGUAGE_MODELS = "causal_lm", "seq2seq_lm"  # training changes nothing in their config
 _ADAPTER_CONFIG = "adapter_config.json"
+_ADAPTER_NAME = re.compile(r"\.default(?=\.|$)")  # peft has it in memory, and not in its files
 
 
 def read_own(folder: Folder) -> Checkpoint:
@@ -53,7 +55,7 @@ def adapter_folder(path: Path) -> Folder | None:
         return None
     folder = LocalFolder(path)
     settings, stored = _read(folder)
-    tensors = {f"base_model.model.{n.replace('.default', '')}": x for n, x in stored.items()}
+    tensors = {f"base_model.model.{_ADAPTER_NAME.sub('', n)}": x for n, x in stored.items()}
     files: dict[str, File] = {}
     if final := _final_model(folder):
         files = find_side_files(final, None)
