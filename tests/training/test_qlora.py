@@ -139,3 +139,11 @@ def test_so_are_other_families_and_a_split_model(base):
         ModelSet(base, QLORA).family(None, placement=placement._replace(is_split=True))
     with pytest.raises(ws.InputError, match="is for a causal_lm"):
         ModelSet(base, QLORA | {"type": "text_encoder"}).family(None, placement=placement)
+
+
+@pytest.mark.filterwarnings("ignore::weightsmith.diagnostics.errors.WeightsmithNote")
+def test_a_base_that_is_stored_in_4_bits_is_not_quantised_again(base, tmp_path):
+    four_bits = transformers.BitsAndBytesConfig(load_in_4bit=True)
+    stored = tiny.saved(loaded(base, quantization_config=four_bits), tmp_path / "base")
+    with pytest.raises(ws.InputError, match="quantised already"):
+        train(stored, tmp_path / "out")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import Any, Self
 
 import torch
@@ -26,7 +26,9 @@ from weightsmith.models.quantized import (
     loading_options,
     prepare_for_training,
 )
+from weightsmith.weights.checkpoint import Checkpoint
 from weightsmith.weights.io.formats.features import FEATURES_FILE, Features
+from weightsmith.weights.io.stored import open_side_files
 from weightsmith.weights.loading import load
 from weightsmith.weights.tensor.torch_tensors import find_device
 
@@ -171,6 +173,14 @@ def takes(kind: Any, key: str) -> bool:
         return False
 
 
+def _is_quantized(model: Checkpoint) -> bool:
+    """`load` decodes such a model and drops the setting, but transformers keeps the codes."""
+    with suppress(InputError):  # a single file has no config beside it
+        configs = [open_side_files(place).config or {} for place in model.locations]
+        return any("quantization_config" in config for config in configs)
+    return False
+
+
 def holding_for(component: Component, placement: Placement | None) -> Holding | None:
     """How a block's model is held, if in 16 bits that the block does not ask for."""
     if placement is None or placement.is_split or component.is_live:
@@ -186,7 +196,7 @@ def holding_for(component: Component, placement: Placement | None) -> Holding | 
         stored = load(str(arguments["path"]))
     except InputError:
         return None  # transformers may know how to read it, and else says what is wrong
-    if "quantization_config" in (stored.config or {}):
+    if _is_quantized(stored):
         return None
     return holding_of(stored, placement.device)
 
@@ -233,7 +243,7 @@ def _quantized(
     options, stored = arguments.get("options") or {}, load(str(arguments["path"]))
     if others := sorted((_OTHER_WEIGHTS | {"device_map"}) & options.keys()):
         raise InputError(f"`quantize` does not work with `options.{others[0]}`. Remove one.")
-    if "quantization_config" in (stored.config or {}):
+    if _is_quantized(stored):
         raise InputError(f"{stored.name} is quantised already. Name the unquantised model.")
     computing = getattr(torch, arguments.get("dtype") or "float32")
     if holding:
