@@ -78,6 +78,7 @@ nav:
           - vocabularies.md
           - architectures.md
           - quantised-inputs.md
+          - quantising.md
           - gguf-tokenizers.md
           - output.md
           - checkpoints.md

@@ -30,6 +30,7 @@ _LAZY = {
     "limits": "weights.engine.engine",
     "load": "weights.loading",
     "merge": "merging.api",
+    "merge_adapter": "merging.adapter_merging",
     "push": "publishing.api",
     "steps": "merging.steps",
     "Choice": "config.choices",
@@ -114,6 +115,7 @@ __all__ = [
     "limits",
     "load",
     "merge",
+    "merge_adapter",
     "profile",
     "push",
     "register",
@@ -134,6 +136,7 @@ if _TYPE_CHECKING:
     from weightsmith.fusion.entries import MergeEntry
     from weightsmith.fusion.method import DataMethod, FitCost, Fitted
     from weightsmith.merging import steps
+    from weightsmith.merging.adapter_merging import merge_adapter
     from weightsmith.merging.api import merge
     from weightsmith.merging.averaging import average_checkpoints
     from weightsmith.merging.converting import convert

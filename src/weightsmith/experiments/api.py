@@ -72,7 +72,11 @@ def run_experiment(
                 flags = workspace.planner.flags.values()
                 results = publishable(collect(experiment, outputs, flags, check_seconds), out)
                 write_result_files(results, folder)
-                tidy(folder, experiment.merges)
+                tidy(
+                    folder,
+                    experiment.merges,
+                    [row.export.path for row in results.rows if row.export],
+                )
     return results
 
 

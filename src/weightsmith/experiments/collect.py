@@ -7,18 +7,16 @@ from collections.abc import Iterable
 from typing import Any
 
 from weightsmith.config.names import EXPERTS
-from weightsmith.evaluation.summary import Evidence
+from weightsmith.experiments.evidence import evidence_in
+from weightsmith.experiments.exports import Export, ScoreExport
 from weightsmith.experiments.reading import Experiment
 from weightsmith.experiments.run import Failure, StageOutputs
 from weightsmith.experiments.stages import (
     CompareExperts,
     Fit,
-    FitBaseHead,
     Merge,
     Pretrain,
     ScoreBase,
-    ScoreEnsemble,
-    ScoreExpert,
     ScoreMerge,
     TrainExpert,
 )
@@ -29,8 +27,12 @@ def collect(
     experiment: Experiment, outputs: StageOutputs, flags: Iterable[Flag], check_seconds: float
 ) -> Results:
     """`flags` are the warnings about merges, from checking them and from making them."""
+    evidence, written = evidence_in(outputs), outputs.of(Export)
+    for name, scores in outputs.of(ScoreExport).items():
+        evidence.reported[written[name].row] = scores.reported
+        evidence.exports[written[name].row] = written[name].facts
     # This ranks the rows on validation data, and gives each score its interval.
-    results = experiment.evaluator.results(_evidence(outputs))
+    results = experiment.evaluator.results(evidence)
     facts = _row_facts(outputs)
 
     failures, times = {}, [StageTime(kind="check", name="", seconds=check_seconds)]
@@ -53,21 +55,6 @@ def collect(
             "stages": times,
         }
     )
-
-
-def _evidence(outputs: StageOutputs) -> Evidence:
-    evidence = Evidence(ensembles=list(outputs.of(ScoreEnsemble)))
-    rows = [*outputs.of(ScoreBase).items()]
-    # The experts share one row, in which each task has its own expert's score.
-    rows += [(EXPERTS, scores) for scores in outputs.of(ScoreExpert).values()]
-    rows += [*outputs.of(ScoreEnsemble).items(), *outputs.of(ScoreMerge).items()]
-    for row, scores in rows:
-        evidence.reported[row] = {**evidence.reported.get(row, {}), **scores.reported}
-        evidence.validated[row] = {**evidence.validated.get(row, {}), **scores.validated}
-    for task, base_head in outputs.of(FitBaseHead).items():
-        if base_head.handicap is not None:
-            evidence.handicaps[task] = base_head.handicap
-    return evidence
 
 
 def _row_facts(outputs: StageOutputs) -> defaultdict[str, dict[str, Any]]:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from weightsmith.diagnostics.errors import WeightsmithNote, listing, warn
 from weightsmith.experiments.expert_folder import KEPT
+from weightsmith.experiments.export_settings import EXPORTS
 from weightsmith.experiments.folder import ModelCodec, OutputFolder
 from weightsmith.fusion.cache import REFINED
 from weightsmith.profiling.attach.extras import written_in
@@ -19,7 +20,7 @@ from weightsmith.weights.io.output.record import RECIPE
 _CHEAP_SECONDS = 30  # refined weights that took less are made again when they are needed
 
 
-def tidy(folder: OutputFolder, merges: Iterable[str]) -> None:
+def tidy(folder: OutputFolder, merges: Iterable[str], exports: Iterable[str]) -> None:
     """Remove what nothing needs, or would pass for this run's. What took long is only named."""
     kept = sorted([*folder.path.glob(f"{KEPT}/[!.]*"), *folder.cache.folder.glob("training-*")])
     with suppress(OSError):  # the run is done, and must count
@@ -36,7 +37,9 @@ def tidy(folder: OutputFolder, merges: Iterable[str]) -> None:
             "Delete those folders to free the space."
         )
     current = {folder.place("merges", name) for name in merges}
-    if old := sorted(set(folder.path.glob("merges/[!.]*")) - current):
+    current |= {folder.path / path for path in exports}
+    found = {*folder.path.glob("merges/[!.]*"), *folder.path.glob(f"{EXPORTS}/[!.]*")}
+    if old := sorted(x for x in found - current if x.suffix != ".Modelfile"):
         warn(f"These are of earlier runs, and may be out of date: {listing(old)}.", WeightsmithNote)
 
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from weightsmith.config.names import BASE, EXPERTS
 from weightsmith.experiments.checks import check
+from weightsmith.experiments.export_settings import EXPORTS, ExportSettings
+from weightsmith.experiments.exports import ChooseBest, Export, ScoreExport, check_exports
 from weightsmith.experiments.run import Stage
 from weightsmith.experiments.stages import (
     CompareExperts,
@@ -26,14 +28,22 @@ from weightsmith.experiments.stages import (
 from weightsmith.experiments.workspace import Workspace
 from weightsmith.fusion.api import MergeFitter
 
+Needs = tuple[Stage[Any], ...]
+
 
 def plan(workspace: Workspace) -> list[Stage[Any]]:
     """Raise every fault that shows without training or merging, or else return the stages."""
-    return list_stages(workspace, check(workspace))
+    return list_stages(workspace, checked_merges(workspace))
+
+
+def checked_merges(workspace: Workspace) -> dict[str, MergeFitter]:
+    merges = check(workspace)
+    check_exports(workspace, merges)
+    return merges
 
 
 def list_stages(workspace: Workspace, merges: Mapping[str, MergeFitter]) -> list[Stage[Any]]:
-    """Each stage comes after all that it needs. `merges` are as `check` has returned them."""
+    """Each stage comes after all that it needs. `merges` are as `checked_merges` gives them."""
     experiment, evaluator = workspace.experiment, workspace.evaluator
 
     base: tuple[Stage[Any], ...] = ()
@@ -70,4 +80,19 @@ def list_stages(workspace: Workspace, merges: Mapping[str, MergeFitter]) -> list
         else:
             merge = Merge(name, needs=(*shared, fit))
             stages += [fit, merge, ScoreMerge(name, needs=(*shared, merge))]
+    stages += _export_stages(experiment.config.export, tuple(stages), shared)
     return [*stages, CompareExperts(EXPERTS, needs=(*trainings, inputs))]
+
+
+def _export_stages(
+    exports: Sequence[ExportSettings], earlier: Needs, shared: Needs
+) -> list[Stage[Any]]:
+    stages: list[Stage[Any]] = []
+    if any(settings.merge is None for settings in exports):
+        stages.append(ChooseBest(EXPORTS, needs=earlier))
+        earlier += (stages[0],)
+    for settings in exports:
+        name = f"{EXPORTS}/{settings.file_name(settings.merge or 'best')}"
+        export = Export(name, needs=earlier, settings=settings)
+        stages += [export, ScoreExport(name, needs=(*shared, export))]
+    return stages

@@ -10,9 +10,8 @@ from typing import Any
 from weightsmith.config.sizes import format_size
 from weightsmith.diagnostics.errors import WeightsmithWarning, counted, listing
 from weightsmith.diagnostics.text import brief_seconds, harmless, table
-from weightsmith.experiments.checks import check
 from weightsmith.experiments.peak_memory import memory_lines
-from weightsmith.experiments.plan import list_stages
+from weightsmith.experiments.plan import checked_merges, list_stages
 from weightsmith.experiments.run import Stage, StageOutput, StageOutputs
 from weightsmith.experiments.stages import Fit, TrainExpert
 from weightsmith.experiments.workspace import Workspace
@@ -22,7 +21,7 @@ from weightsmith.fusion.settings import MergeKeys
 
 
 def preview(workspace: Workspace) -> list[str]:
-    merges = check(workspace)
+    merges = checked_merges(workspace)
     needs = _needs_of(merges)
     estimates = _estimates(merges, needs)
     stages = list_stages(workspace, merges)

@@ -44,6 +44,7 @@ class Stage(ABC, Generic[Value]):
     title: ClassVar[str]  # in a dry run's list
     round: ClassVar[str]
     may_fail: ClassVar[bool] = False  # without ending the run
+    outlives_failures: ClassVar[bool] = False  # of the stages that it needs
     done_on_cluster: ClassVar[str] = ""  # the verb for a job that a worker has ended with it
 
     @abstractmethod
@@ -138,7 +139,7 @@ def _run_stage(
     stage: Stage[Any], workspace: Workspace, upstream: StageOutputs
 ) -> StageOutput[Any] | Failure:
     for output in upstream.values():
-        if isinstance(output, Failure):
+        if isinstance(output, Failure) and not stage.outlives_failures:
             return output
     try:
         return stage.run(workspace, upstream)

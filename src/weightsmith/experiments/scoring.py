@@ -31,20 +31,24 @@ class RowScores(NamedTuple):
 
 
 def score_row(
-    workspace: Workspace, row: str, model: Checkpoint | EnsembleParts, heads: Heads
+    workspace: Workspace,
+    row: str,
+    model: Checkpoint | EnsembleParts,
+    heads: Heads,
+    is_ranked: bool = True,
 ) -> tuple[RowScores, list[StageTime]]:
     """Score it on the tasks that `heads` names."""
     evaluator, folder, keys = workspace.evaluator, workspace.folder, workspace.keys
     also_depends_on: list[Any] = []
     if isinstance(model, Checkpoint):
         weights, use = model, partial(evaluator.live_model.use, model)
-        to_validate = evaluator.tasks_to_validate(len(workspace.experiment.merges))
     else:
         members = [workspace.models[name] for name in model.members]
         weights, use = members[0], partial(evaluator.live_model.use_together, members, model.join)
         also_depends_on.append((model.settings, [folder.digest(x) for x in members]))
-        to_validate = []  # an ensemble is no candidate
-    times = []
+    times, to_validate = [], []
+    if is_ranked:
+        to_validate = evaluator.tasks_to_validate(len(workspace.experiment.merges))
 
     @cache
     def load_once() -> None:

@@ -14,8 +14,10 @@ from weightsmith.config.components import Component, check_block, moved
 from weightsmith.config.composing import overlaid
 from weightsmith.config.names import BASE, EXPERTS
 from weightsmith.config.spec import key_names
+from weightsmith.diagnostics.errors import suggestion
 from weightsmith.diagnostics.text import file_name
 from weightsmith.evaluation.settings import Scoring
+from weightsmith.experiments.export_settings import ExportSettings
 from weightsmith.fusion.settings import MergeKeys
 from weightsmith.models import MODELS
 from weightsmith.models.keys import takes
@@ -84,6 +86,12 @@ def _merges(value: Any) -> Any:
     return merges
 
 
+def _as_list(value: Any) -> Any:
+    if isinstance(value, dict):
+        return [value]
+    return value or []
+
+
 Entry = Annotated[Any, PlainValidator(_task_entry)]
 
 
@@ -107,6 +115,9 @@ class ExperimentConfig(Block):
     train: dict[str, Any] = Field(default_factory=dict, description="A training config's keys.")
     merges: Annotated[dict[str, dict[str, Any] | str], BeforeValidator(_merges)] = Field(
         default_factory=dict, description="Each has a recipe's keys."
+    )
+    export: Annotated[list[ExportSettings], BeforeValidator(_as_list)] = Field(
+        default_factory=list, description="The formats to write the best merge in, and to score."
     )
     evaluate: Scoring = Scoring()
     variables: dict[str, Any] = Field(default_factory=dict, description="Values to refer to.")
@@ -151,6 +162,7 @@ class ExperimentConfig(Block):
                 MergeKeys.of(merge)
             except ValidationError as error:
                 raise moved(error, ("merges", name)) from None
+        self._check_exports()
         places: dict[tuple[str, ...], Any] = {(): {}}
         places |= {("tasks", name): x.train for name, x in self.tasks.items() if x.train}
         if self.pretrain:
@@ -163,6 +175,22 @@ class ExperimentConfig(Block):
             except ValidationError as error:
                 raise moved(error, (*keys, "train")) from None
         return self
+
+    def _check_exports(self) -> None:
+        if self.export and not self.merges:
+            raise fault(("export",), "There is no merge to export. Add `merges`.")
+        taken = {name.casefold() for name in self.merges}
+        for number, export in enumerate(self.export):
+            if export.merge is not None and export.merge not in self.merges:
+                hint = suggestion(export.merge, self.merges)
+                raise fault(("export", number, "merge"), f"There is no such merge.{hint}")
+            for merge in [export.merge] if export.merge else self.merges:
+                if (name := export.file_name(merge)).casefold() in taken:
+                    raise fault(
+                        ("export", number),
+                        f"It may be named {name}, as a merge or another export is. Remove one.",
+                    )
+                taken.add(name.casefold())
 
     def _check_model(self) -> None:
         """With no `type`, its keys are known only once the base's files have been read."""

@@ -239,7 +239,7 @@ class Fit(Stage[FitResult]):
 
         # Some trials that a search sends ahead are never used, which pays only with workers.
         send_ahead = map_trials if workspace.executor.has_workers else None
-        fitter, cache = workspace.open_merge(self.name, _heads(workspace, upstream), send_ahead)
+        fitter, cache = workspace.open_merge(self.name, heads_in(workspace, upstream), send_ahead)
         started = cache.clock()
         with workspace.reusing_for(self.name):
             fitted = fitter.fit(self.name)
@@ -284,7 +284,7 @@ class ScoreTrial(Stage[None]):
     round = "trials"
 
     def run(self, workspace: Workspace, upstream: StageOutputs) -> StageOutput[None]:
-        fitter = workspace.fitter_for_trials(self.merge, _heads(workspace, upstream))
+        fitter = workspace.fitter_for_trials(self.merge, heads_in(workspace, upstream))
         with workspace.reusing_for(self.merge):
             fitter.score_trial(self.trial)
         return StageOutput(None)
@@ -316,7 +316,7 @@ class Merge(Stage[MergeResult]):
             record = with_account(plan, unrefined, fitted)
             if (fitted.inputs or fitted.search) and (tasks := workspace.evaluator.tasks_to_answer):
                 record = replace(record, card=f"{record.card}\n{agreement_sentence(tasks)}\n")
-            files = workspace.files_for_use(_heads(workspace, upstream))
+            files = workspace.files_for_use(heads_in(workspace, upstream))
             family = workspace.evaluator.live_model.family
             merged = usable(family, replace(plan.checkpoint, record=record), files)
             recipe = record.recipe_text(path)
@@ -341,7 +341,7 @@ class ScoreMerge(Stage[RowScores]):
 
     def run(self, workspace: Workspace, upstream: StageOutputs) -> StageOutput[RowScores]:
         merged = load(workspace.folder.place("merges", self.name))
-        return StageOutput(*score_row(workspace, self.name, merged, _heads(workspace, upstream)))
+        return StageOutput(*score_row(workspace, self.name, merged, heads_in(workspace, upstream)))
 
 
 class ScoreEnsemble(Stage[RowScores]):
@@ -355,7 +355,8 @@ class ScoreEnsemble(Stage[RowScores]):
     def run(self, workspace: Workspace, upstream: StageOutputs) -> StageOutput[RowScores]:
         ensemble = upstream.of(Fit)[self.name].fitted.ensemble
         assert ensemble is not None
-        return StageOutput(*score_row(workspace, self.name, ensemble, _heads(workspace, upstream)))
+        heads = heads_in(workspace, upstream)
+        return StageOutput(*score_row(workspace, self.name, ensemble, heads, is_ranked=False))
 
 
 class ExpertComparison(NamedTuple):
@@ -391,7 +392,7 @@ class CompareExperts(Stage[ExpertComparison]):
         return True
 
 
-def _heads(workspace: Workspace, upstream: StageOutputs) -> Heads:
+def heads_in(workspace: Workspace, upstream: StageOutputs) -> Heads:
     """A task that needs no head has no `FitHead` stage."""
     fitted = upstream.of(FitHead)
     return {task: fitted.get(task) for task in workspace.evaluator.tasks}

@@ -133,6 +133,9 @@ class Workspace:
 
     def report_failure(self, merge: str, cause: str) -> str:
         """Tell the user, and return the cause as the results give it."""
+        if merge not in self.experiment.merges:
+            self.folder.say(f"Writing {merge} failed. The rest goes on.")
+            return cause
         self.folder.say(f"The merge {merge} failed. The others go on.")
         path = self.folder.place("merges", merge)
         if path.exists():
