@@ -69,6 +69,7 @@ def test_the_winner_is_written_read_back_and_scored(keys, tmp_path):
         (quantised.mean or quantised.relative) - (merge.mean or merge.relative)
     )
     assert "The export better-Q4_0.gguf" in str(ws.Results.load(tmp_path))
+    assert "relative error 0) scores the same as better." in str(results)
     assert "better-adapter-r1" in (tmp_path / "report.html").read_text()
 
     # The row has that file's perplexity, and not the merge's. In F32, llama.cpp rounds nothing.

@@ -38,7 +38,10 @@ def _cost_of(run: Standings, name: str, export: ExportFacts) -> str:
     size = format_size(export.size)
     if export.error is not None:
         size += f", relative error {export.error:.2g}"
-    change = _size(run, export.against_merge)
+    cost = export.against_merge
+    if cost and run.scale.number(abs(cost.value)) == run.scale.number(0.0):
+        return f"The export {name} ({size}) scores the same as {export.merge}."
+    change = _size(run, cost)
     return f"The export {name} ({size}) is {outcome} {export.merge}: {change}."
 
 
