@@ -286,6 +286,38 @@ def test_transposed_weights(tmp_path, method):
         assert_gives(out, ws.merge(on_base), base)
 
 
+@pytest.mark.parametrize("targets", [["lm_head", "q_proj"], ["embed_tokens", "q_proj"]])
+def test_a_tied_base(tmp_path, targets):
+    base = tiny.llama(tie_word_embeddings=True)
+    path = tiny.saved(base, tmp_path / "base")
+    a, b = (trained(tmp_path / str(n), n, base, target_modules=targets, r=2) for n in (1, 2))
+    model = wrapped(a, base)
+    model.load_adapter(b, "b")
+    model.add_weighted_adapter(["default", "b"], [0.25, 0.75], "sum", combination_type="cat")
+    model.set_adapter("sum")
+    for number, name in enumerate([ABSENT, path]):
+        result = merge_adapter(recipe("linear", [f"{name}+{a}", f"{name}+{b}"], [1, 3]))
+        out = result.save(tmp_path / f"out{number}", fsync=False)
+        torch.testing.assert_close(logits(wrapped(out, base)), logits(model), atol=1e-5, rtol=0)
+
+
+def test_factors_on_fused_experts(tmp_path):
+    base = tiny.build("MixtralForCausalLM", **tiny.LLAMA, num_local_experts=3)
+    path = tiny.saved(base, tmp_path / "base")
+    experts = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+    settings = {"target_modules": ["q_proj"], "target_parameters": experts, "r": 2}
+    adapters = [trained(tmp_path / str(n), n, base, **settings) for n in (1, 2)]
+
+    def on(name):
+        models = [f"{name}+{adapter}" for adapter in adapters]
+        return recipe("task_arithmetic", models, [0.5, [0, 1]], base_model=name)
+
+    for number, name in enumerate([ABSENT, path]):
+        result = merge_adapter(on(name))
+        assert (result.error, result.whole, max(result.ranks.values())) == (0, (), 4)
+        assert_gives(result.save(tmp_path / f"out{number}", fsync=False), ws.merge(on(path)), base)
+
+
 def test_whole_models_and_methods_of_whole_weights(files, tmp_path):
     base, a, b = files
     tuned = tiny.saved(tiny.tuned(BASE, 1, 0.05), tmp_path / "tuned")

@@ -27,7 +27,7 @@ pytestmark = pytest.mark.filterwarnings(
 )
 
 ATTENTION = "transformer_blocks_0_attn1_to_q"
-TEXT = [f"text_model_encoder_layers_{n}_self_attn_q_proj" for n in range(2)]
+TEXT = [f"text_model_encoder_layers_{n}_self_attn_out_proj" for n in range(2)]
 # Each layer in kohya's spelling of diffusers' name, and of the original one.
 LAYERS = {
     f"unet_down_blocks_0_attentions_0_{ATTENTION}": f"unet_input_blocks_1_1_{ATTENTION}",
@@ -207,6 +207,22 @@ def test_what_only_peft_can_hold(pipeline, tmp_path):
     lost = sum(x.square().sum() for x in changes if x.ndim == 1)
     share = lost / sum(x.square().sum() for x in changes)
     assert result.error == pytest.approx(float(share.sqrt()), rel=1e-3)
+
+
+def test_a_model_in_one_file_is_extracted(tmp_path):
+    shapes = {
+        "model.diffusion_model.input_blocks.1.0.in_layers.2.weight": (8, 8, 3, 3),
+        "model.diffusion_model.middle_block.1.transformer_blocks.0.attn1.to_q.weight": (8, 8),
+        "conditioner.embedders.1.model.transformer.resblocks.0.attn.in_proj_weight": (24, 8),
+    }
+    random = np.random.default_rng(0)
+    base = {name: random.normal(size=shape).astype("f") for name, shape in shapes.items()}
+    model = {name: x + 0.1 * random.normal(size=x.shape).astype("f") for name, x in base.items()}
+    save_file(base, tmp_path / "base.safetensors")
+    out = ws.extract_lora(model, base, rank=8).save(tmp_path / "lora.safetensors", fsync=False)
+    assert "lora_te2_text_model_encoder_layers_0_self_attn_k_proj.alpha" in load_file(out)
+    rebuilt = ws.load(f"{tmp_path / 'base.safetensors'}+{out}")
+    torch.testing.assert_close({name: x.numpy() for name, x in rebuilt.items()}, model)
 
 
 def test_filters_mean_what_they_did_for_other_models():

@@ -63,7 +63,6 @@ def assert_reproduces(model, base, folder, start=None):
         ("GPTNeoXForCausalLM", SMALL),
         ("ViTForImageClassification", VISION),
         ("Dinov2ForImageClassification", VISION),
-        ("Dinov2ForImageClassification", {**VISION, "use_swiglu_ffn": True}),
         ("SwinForImageClassification", SWIN),
         ("DistilBertForMaskedLM", {"vocab_size": 48, "dim": 16, "n_layers": 1, "n_heads": 2}),
         ("MambaForCausalLM", {"vocab_size": 48, "hidden_size": 8, "num_hidden_layers": 1}),
@@ -155,6 +154,15 @@ def test_what_an_adapter_cannot_hold(llamas):
             rank=1,
             allow_crimes=True,
         )
+
+
+def test_layers_that_transformers_splits_get_their_loaded_names(tmp_path):
+    base = tiny.build("Dinov2ForImageClassification", **VISION, use_swiglu_ffn=True)
+    model = tiny.tuned(base, 1, 0.05)
+    paths = tiny.saved(model, tmp_path / "model"), tiny.saved(base, tmp_path / "base")
+    lora = extract_lora(*paths, rank=16).save(tmp_path / "lora", fsync=False)
+    rebuilt = peft.PeftModel.from_pretrained(base, lora)
+    torch.testing.assert_close(logits(rebuilt), logits(model), atol=2e-5, rtol=1e-4)
 
 
 def test_command_extracts_a_recipe(llamas, tmp_path, capsys):
