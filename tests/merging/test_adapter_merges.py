@@ -301,6 +301,16 @@ def test_a_tied_base(tmp_path, targets):
         torch.testing.assert_close(logits(wrapped(out, base)), logits(model), atol=1e-5, rtol=0)
 
 
+def test_a_loha_is_exact_beyond_the_default_rank(tmp_path):
+    base = tiny.llama(hidden_size=48, num_hidden_layers=1)
+    path = tiny.saved(base, tmp_path / "base")
+    loha = trained(tmp_path / "a", 1, base, kind=peft.LoHaConfig, r=6, target_modules=["q_proj"])
+    for name in ABSENT, path:
+        result = merge_adapter(recipe("task_arithmetic", [f"{name}+{loha}"], [FILTERED]))
+        assert list(result.ranks.values()) == [36]
+        assert result.error < 1e-5
+
+
 def test_factors_on_fused_experts(tmp_path):
     base = tiny.build("MixtralForCausalLM", **tiny.LLAMA, num_local_experts=3)
     path = tiny.saved(base, tmp_path / "base")

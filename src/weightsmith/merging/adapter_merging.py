@@ -18,6 +18,7 @@ from weightsmith.merging.adapters.combining import Combination
 from weightsmith.merging.adapters.differences import DEFAULT_RANK, Accuracy, Factorer, Progress
 from weightsmith.merging.adapters.inputs import RecipeInputs
 from weightsmith.merging.adapters.linearity import is_linear
+from weightsmith.merging.adapters.needs import needs_of_weights
 from weightsmith.merging.adapters.result import Extraction, checked_dialect
 from weightsmith.merging.adapters.routes import Router
 from weightsmith.merging.extraction import extract
@@ -89,8 +90,8 @@ class AdapterPlan:
 
     @property
     def _is_exact(self) -> bool:
-        stages = self.inputs.stages
-        return self.combination is not None and all(is_linear(x.recipe) for x in stages)
+        recipes = [stage.recipe for stage in self.inputs.stages]
+        return all(map(is_linear, recipes)) and not any(needs_of_weights(self.inputs, recipes))
 
     @property
     def _accuracy_to_reach(self) -> Accuracy:

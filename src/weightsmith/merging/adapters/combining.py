@@ -35,7 +35,7 @@ from weightsmith.weights.tensor.dtypes import DType
 from weightsmith.weights.tensor.lazy import LazyTensor, ancestry
 
 # What tells peft which model to build. The rest of a config is about the factors, or training.
-_OF_THE_MODEL = ("task_type", "auto_mapping", "fan_in_fan_out", "modules_to_save")
+_OF_THE_MODEL = ("task_type", "auto_mapping", "fan_in_fan_out", "modules_to_save", "peft_version")
 
 
 class Combination:
@@ -202,12 +202,16 @@ def modules_on(models: Mapping[Checkpoint, Adapter]) -> dict[str, str] | None:
     """
     modules: dict[str, str] = {}
     for model, adapter in models.items():
-        waiting = {x.a: module for module, x in adapter.changes.items() if isinstance(x, LowRank)}
+        waiting = {
+            (change.a, change.b): module
+            for module, change in adapter.changes.items()
+            if isinstance(change, LowRank)
+        }
         if len(waiting) < len(adapter.changes):
             return None
         for name, tensor in model.items():
-            if isinstance(tensor, LowRankWeight) and tensor.a in waiting:
-                modules.setdefault(name, waiting.pop(tensor.a))
+            if isinstance(tensor, LowRankWeight) and (tensor.a, tensor.b) in waiting:
+                modules.setdefault(name, waiting.pop((tensor.a, tensor.b)))
         if waiting:
             return None
     return modules

@@ -61,6 +61,9 @@ def needs_of_layout(adapters: Sequence[Adapter], recipes: Sequence[Recipe]) -> I
     for other in others:
         if _whole_shapes(first) != _whole_shapes(other):
             yield f"{first.name} and {other.name} do not hold the same tensors in full"
+        versions = {adapter.settings.get("peft_version") for adapter in (first, other)}
+        if len(versions) > 1 and _has_square_experts(other):
+            yield "versions of peft differ in how they store the factors of square experts"
         if _labels(first) != _labels(other):
             yield f"{first.name} and {other.name} have different labels"
     if first.whole and not all(map(is_linear, recipes)):
@@ -70,6 +73,11 @@ def needs_of_layout(adapters: Sequence[Adapter], recipes: Sequence[Recipe]) -> I
         yield f"the head of {first.name} may or may not replace one of the base's"
     if not _share_a_tokenizer(adapters):
         yield "the adapters have different tokenizers"
+
+
+def _has_square_experts(adapter: Adapter) -> bool:
+    shapes = [change.shape for module, change in adapter.changes.items() if module.endswith("]")]
+    return bool(shapes) and all(shape[0] == shape[1] for shape in shapes)
 
 
 def _in_block(module: str) -> bool:

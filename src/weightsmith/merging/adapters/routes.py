@@ -33,6 +33,7 @@ class Router:
         self._strict, self._dry_run = strict, dry_run
         self._adapters = inputs.distinct_adapters
         self._recipes = [stage.recipe for stage in inputs.stages]
+        self._entries = [entry for recipe in self._recipes for entry in entries_of(recipe)]
 
     def choose(self) -> Route:
         if reason := next(needs_of_weights(self._inputs, self._recipes), None):
@@ -43,7 +44,11 @@ class Router:
             return self._by_comparing(base)
         if base is not None and (route := self._on_true_base(base)):
             return route
-        if base is not None and not all(map(is_linear, self._recipes)):
+        # Filters and most methods work on the base's tensors, which these modules are not.
+        has_filters = any(entry.filter for entry in self._entries)
+        has_rules = any(recipe.tensors for recipe in self._recipes)
+        is_plain_sum = all(map(is_linear, self._recipes)) and not has_filters and not has_rules
+        if base is not None and not is_plain_sum:
             return self._by_comparing(base)
         if reason := next(needs_of_layout(self._adapters, self._recipes), None):
             base = base or self._needed_base(reason)
@@ -87,8 +92,7 @@ class Router:
         if names := combination.depending_on_base():
             reason = f"the adapters hold {names[0]} in full, and their weights do not sum to 1"
             return self._by_comparing(self._needed_base(reason))
-        entries = [entry for recipe in self._recipes for entry in entries_of(recipe)]
-        if any(len(entry.values) > 1 for entry in entries):
+        if any(len(entry.values) > 1 for entry in self._entries):
             self._findings.note("Gradients end at the last layer that the adapters change.")
         return Route(merge, absent.checkpoint, combination)
 
