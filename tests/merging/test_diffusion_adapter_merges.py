@@ -171,6 +171,16 @@ def test_diffusers_runs_a_merge_of_differently_named_adapters(pipeline, tmp_path
     torch.testing.assert_close(output_with(live, out), expected, atol=1e-4, rtol=0)
 
 
+def test_a_folder_is_written_again_from_its_recipe_which_names_no_base(tmp_path):
+    a, b = (kohya_file(tmp_path / f"{seed}.safetensors", LAYERS, seed) for seed in (1, 2))
+    weight = [{"blocks": list(range(17))}, {"value": 0}]
+    out = merge_adapter(recipe((a, weight), (b, 1))).save(tmp_path / "out", fsync=False)
+    assert "base_model" not in (out / "recipe.yml").read_text()
+    again = merge_adapter(out / "recipe.yml").save(tmp_path / "again", fsync=False)
+    name = "pytorch_lora_weights.safetensors"
+    assert (again / name).read_bytes() == (out / name).read_bytes()
+
+
 def test_adapters_of_other_generations_are_refused(tmp_path):
     a = kohya_file(tmp_path / "a.safetensors", LAYERS, 1, ss_base_model_version="sd_v1")
     b = kohya_file(tmp_path / "b.safetensors", LAYERS, 2, ss_base_model_version="sd_v2")
