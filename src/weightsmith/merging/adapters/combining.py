@@ -158,7 +158,7 @@ class Combination:
 
     def _targets(self) -> Json:
         """The inputs' short names for their modules, where those say all."""
-        targets = set()
+        targets: set[str] = set()
         for adapter in self._adapters:
             own = adapter.settings.get("target_modules")
             if not isinstance(own, list) or is_limited(adapter):

@@ -132,7 +132,7 @@ def _triangle(parts: Sequence[Array]) -> Array:
     """The R of their QR decomposition."""
     triangle = np.empty((0, sum(part.shape[1] for part in parts)))
     for _, block in _rows_of(parts):
-        triangle = np.linalg.qr(np.concatenate([triangle, block]), mode="r")
+        triangle = np.asarray(np.linalg.qr(np.concatenate([triangle, block]), mode="r"))
     return triangle
 
 
