@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.numpy import save_file
 
+import weightsmith as ws
 from weightsmith.cli import main
 from weightsmith.diagnostics.errors import InputError
 from weightsmith.weights.checkpoint import Checkpoint
@@ -130,6 +131,22 @@ def test_damaged_file_is_named(tmp_path, capsys, changes, message):
     assert message in said
     assert "mine.safetensors" in said
     assert not (tmp_path / "out").exists()
+
+
+def test_layers_of_many_pieces(tmp_path):
+    """The engine's threads each read a part, and no part starts at a row's beginning."""
+    rng = np.random.default_rng(0)
+    shapes = {"a.lokr_w1": (3, 3), "a.lokr_w2_a": (333, 4), "a.lokr_w2_b": (4, 401)}
+    shapes |= {f"b.hada_w{n}_a": (999, 4) for n in "12"} | {f"b.hada_w{n}_b": (4, 1203) for n in "12"}
+    parts = {name: rng.random(shape, np.float32) for name, shape in shapes.items()}
+    save_file({f"lora_unet_{name}": x for name, x in parts.items()}, tmp_path / "x.safetensors")
+    zeros = {f"{name}.weight": np.zeros((999, 1203), np.float32) for name in "ab"}
+    save_file(zeros, tmp_path / "base.safetensors")
+    model = ws.load(f"{tmp_path}/base.safetensors+{tmp_path}/x.safetensors")
+    lokr = np.kron(parts["a.lokr_w1"], parts["a.lokr_w2_a"] @ parts["a.lokr_w2_b"])
+    first, second = (parts[f"b.hada_w{n}_a"] @ parts[f"b.hada_w{n}_b"] for n in "12")
+    np.testing.assert_allclose(model["a.weight"].numpy(), lokr, rtol=1e-5)
+    np.testing.assert_allclose(model["b.weight"].numpy(), first * second, rtol=1e-5)
 
 
 @pytest.mark.parametrize("wide_row", [2, 100])

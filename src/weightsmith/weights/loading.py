@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from weightsmith.config.paths import local_path
 from weightsmith.diagnostics.errors import InputError, warn
 from weightsmith.weights.checkpoint import Checkpoint
+from weightsmith.weights.interop.adapter_folders import is_model_folder, has_adapter_files, is_diffusers_adapter, holds_adapter, mixed_refusal, model_beside_adapter, model_among
 from weightsmith.weights.interop.adapter_names import DIFFUSERS_WEIGHTS, is_factor
 from weightsmith.weights.interop.quantization import dequantized
 from weightsmith.weights.io.formats.side_files import INDEX
@@ -23,11 +24,6 @@ if TYPE_CHECKING:
     from weightsmith.weights.interop.adapters.adapter import Adapter
     from weightsmith.weights.kinship import Relatedness
 
-_CONFIGS = "adapter_config.json", "config.json"
-_OF_MODELS = "config.json", "model_index.json"
-_MAIN_FILES = [
-    stem + end for stem in ("model.safetensors", "pytorch_model.bin") for end in ("", INDEX)
-]
 
 
 def load(source: Any, *, revision: str | None = None, allow_crimes: bool = False) -> Checkpoint:
@@ -118,7 +114,7 @@ class ModelLoader:
             base = self._usable(model, model)
         elif model.name in self.named:
             base = self.named[model.name]
-        elif lora and (whole := _model_beside_adapter(local_path(model.name, self._beside))):
+        elif lora and (whole := model_beside_adapter(local_path(model.name, self._beside))):
             base = self._open(Location(str(whole)))  # as in `X+X`
         else:
             base = self._open(model, gets_adapter=lora is not None)
@@ -158,11 +154,11 @@ class ModelLoader:
             self._loaded[key] = self._read(location, path)
         if location in self._mixed_repositories and not gets_adapter:
             name, file = self._loaded[key].name, self._mixed_repositories[location]
-            raise _mixed_refusal(name, f"Name the {file} of a downloaded copy")
+            raise mixed_refusal(name, f"Name the {file} of a downloaded copy")
         return self._loaded[key]
 
     def _read(self, location: Location, path: Path | None) -> Checkpoint:
-        if path and _is_adapter(path):
+        if path and has_adapter_files(path):
             return self._on_own_base(location)
         if path:
             stored = open_stored(location, self._beside)
@@ -170,12 +166,12 @@ class ModelLoader:
                 return self._on_own_base(location)
             return self._usable(stored.locations, stored)
         folder = open_hub_folder(location)
-        if _is_diffusers_adapter(folder.names):
+        if is_diffusers_adapter(folder.names):
             return self._on_own_base(location)
         stored = read_folder(folder)
-        if _holds_adapter(stored):
+        if holds_adapter(stored):
             return self._on_own_base(stored.locations[0])
-        if file := _model_among(folder.names | folder.uncached):
+        if file := model_among(folder.names | folder.uncached):
             self._mixed_repositories[location] = file
         return self._usable(stored.locations, stored)
 
@@ -196,18 +192,18 @@ class ModelLoader:
             return False
         location = self._within_run(location)
         if path := local_path(location.name, self._beside):
-            if _is_adapter(path):
+            if has_adapter_files(path):
                 return True
             if _is_gguf_file(path):
                 from weightsmith.weights.gguf.parts import is_adapter_file
 
                 return is_adapter_file(path)
-            if (path / "config.json").exists():
+            if is_model_folder(path):
                 return False
             stored = open_stored(location, self._beside)
             return stored.config is None and any(map(is_factor, stored))
         folder = open_hub_folder(location)
-        return _is_diffusers_adapter(folder.names) or _holds_adapter(read_folder(folder))
+        return is_diffusers_adapter(folder.names) or holds_adapter(read_folder(folder))
 
     def adapter(self, location: Location, base: Checkpoint | None = None) -> Adapter:
         """Only a GGUF adapter may need its `base`."""
@@ -286,48 +282,3 @@ def _is_gguf_file(path: Path) -> bool:
     return path.suffix.lower() == ".gguf" and path.is_file()
 
 
-def _is_adapter(path: Path) -> bool:
-    if not path.is_dir():
-        is_part = path.name.startswith(("adapter_model.", "adapter_config."))
-        return is_part and (path.parent / "adapter_config.json").exists()
-    if not os.path.exists(path / "adapter_config.json"):
-        present = {name for name in (DIFFUSERS_WEIGHTS, *_OF_MODELS) if os.path.exists(path / name)}
-        return _is_diffusers_adapter(present) or is_adapter_checkpoint(path)
-    if whole := _model_beside_adapter(path):
-        raise _mixed_refusal(str(path), f"Name {whole}")
-    return True
-
-
-def _is_diffusers_adapter(names: Set[str]) -> bool:
-    """Its folder often holds a second copy in kohya's dialect."""
-    return DIFFUSERS_WEIGHTS in names and names.isdisjoint(_OF_MODELS)
-
-
-def _holds_adapter(stored: Checkpoint) -> bool:
-    """On the Hub an adapter is told by its tensors, as a cache may lack its config."""
-    prefixes = "base_model.model.", "prompt_embeddings"
-    return any(name.startswith(prefixes) or is_factor(name) for name in stored)
-
-
-def _mixed_refusal(name: str, for_the_model: str) -> InputError:
-    return InputError(
-        f"{name} holds a whole model and an adapter, which may or may not be merged into it. "
-        f"{for_the_model} for the model alone, or {name}+{name} to apply the adapter to it."
-    )
-
-
-def _model_beside_adapter(path: Path | None) -> Path | None:
-    """The main weight file in a folder that holds a whole model as well as an adapter."""
-    if path is None:
-        return None
-    present = {name for name in (*_CONFIGS, *_MAIN_FILES) if (path / name).exists()}
-    if file := _model_among(present):
-        return path / file
-    return None
-
-
-def _model_among(names: Set[str]) -> str | None:
-    """The main weight file, if these files are those of both a whole model and an adapter."""
-    if not all(config in names for config in _CONFIGS):
-        return None
-    return next((file for file in _MAIN_FILES if file in names), None)
