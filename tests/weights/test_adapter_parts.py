@@ -133,11 +133,22 @@ def test_damaged_file_is_named(tmp_path, capsys, changes, message):
     assert not (tmp_path / "out").exists()
 
 
+def test_what_only_a_config_says_is_not_lost():
+    pair = {f"diffusion_model.x.lora_{part}.weight": lazy((2, 2)) for part in "AB"}
+    header = {"lora_adapter_metadata": '{"transformer.r": 2, "transformer.lora_alpha": 6}'}
+    assert parsed(Checkpoint(pair, metadata=header)).changes["diffusion_model/x"].scale == 3
+    config = {"adapter_config.json": b'{"peft_type": "LORA", "r": 2, "fan_in_fan_out": true}'}
+    with pytest.raises(InputError, match="transposed"):
+        written(parsed(Checkpoint(pair, files=config)), "kohya")
+
+
 def test_layers_of_many_pieces(tmp_path):
     """The engine's threads each read a part, and no part starts at a row's beginning."""
     rng = np.random.default_rng(0)
     shapes = {"a.lokr_w1": (3, 3), "a.lokr_w2_a": (333, 4), "a.lokr_w2_b": (4, 401)}
-    shapes |= {f"b.hada_w{n}_a": (999, 4) for n in "12"} | {f"b.hada_w{n}_b": (4, 1203) for n in "12"}
+    shapes |= {f"b.hada_w{n}_a": (999, 4) for n in "12"} | {
+        f"b.hada_w{n}_b": (4, 1203) for n in "12"
+    }
     parts = {name: rng.random(shape, np.float32) for name, shape in shapes.items()}
     save_file({f"lora_unet_{name}": x for name, x in parts.items()}, tmp_path / "x.safetensors")
     zeros = {f"{name}.weight": np.zeros((999, 1203), np.float32) for name in "ab"}

@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Hashable, Mapping, Set
+from collections.abc import Callable, Hashable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from weightsmith.config.paths import local_path
 from weightsmith.diagnostics.errors import InputError, warn
 from weightsmith.weights.checkpoint import Checkpoint
-from weightsmith.weights.interop.adapter_folders import is_model_folder, has_adapter_files, is_diffusers_adapter, holds_adapter, mixed_refusal, model_beside_adapter, model_among
-from weightsmith.weights.interop.adapter_names import DIFFUSERS_WEIGHTS, is_factor
+from weightsmith.weights.interop.adapter_folders import (
+    has_adapter_files,
+    holds_adapter,
+    is_diffusers_adapter,
+    is_model_folder,
+    mixed_refusal,
+    model_among,
+    model_beside_adapter,
+)
+from weightsmith.weights.interop.adapter_names import is_factor
 from weightsmith.weights.interop.quantization import dequantized
-from weightsmith.weights.io.formats.side_files import INDEX
 from weightsmith.weights.io.locations import Location, model_in, not_found, open_hub_folder
-from weightsmith.weights.io.sharded.own import is_adapter_checkpoint
 from weightsmith.weights.io.stored import open_side_files, open_stored, read_folder
 from weightsmith.weights.io.weight_files import NoWeightsError
 from weightsmith.weights.tensor.wrapping import is_module, kept_tensors
@@ -23,7 +29,6 @@ from weightsmith.weights.tensor.wrapping import is_module, kept_tensors
 if TYPE_CHECKING:
     from weightsmith.weights.interop.adapters.adapter import Adapter
     from weightsmith.weights.kinship import Relatedness
-
 
 
 def load(source: Any, *, revision: str | None = None, allow_crimes: bool = False) -> Checkpoint:
@@ -280,5 +285,3 @@ class ModelLoader:
 
 def _is_gguf_file(path: Path) -> bool:
     return path.suffix.lower() == ".gguf" and path.is_file()
-
-

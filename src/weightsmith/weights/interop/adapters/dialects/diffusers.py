@@ -73,6 +73,8 @@ def _modern(key: str) -> str:
 
 
 def _settings_of(component: str, header: Json) -> Json:
+    if component == "diffusion_model":  # diffusers renames it before it reads the header
+        component = "transformer"
     prefix = f"{component}." if component else ""
     own = {key.removeprefix(prefix): x for key, x in header.items() if key.startswith(prefix)}
     # A model that saves its own adapter puts no component before the settings.

@@ -23,8 +23,21 @@ def only_changes(adapter: Adapter) -> None:
             f"It changes fused experts, such as {fused[0]}. Name a base that stores its experts "
             "apart with --base, or keep the peft dialect."
         )
+    if adapter.settings.get("fan_in_fan_out"):
+        _check_orientation(adapter.changes)
     if adapter.stored.head is not None:
         raise InputError("It has a task's head beside it, which only the peft dialect can hold.")
+
+
+def _check_orientation(changes: Mapping[str, Change]) -> None:
+    """Without peft's flag, only GPT-2's names or the shape show that a weight is transposed."""
+    for module, change in changes.items():
+        is_square = len(change.shape) == 2 and change.shape[0] == change.shape[1]
+        if is_square and not module.endswith((".c_attn", ".q_attn", ".c_proj", ".c_fc")):
+            raise InputError(
+                f"With fan_in_fan_out, the base may store {module} transposed, which only the "
+                "peft dialect can say. If it is a Linear layer, set that option to false."
+            )
 
 
 def no_implied_head(adapter: Adapter) -> None:
