@@ -140,6 +140,7 @@ def test_labels_of_other_trainers_are_passed_over(tmp_path):
     wrapped = trained(tiny.llama(num_hidden_layers=1), tmp_path)
     labels = {"unsloth_fixed": True, "lora_dtype": "bfloat16", "lorap_emb_lr": 1e-6}
     edit(tmp_path / "lora", **labels, lorap_lr_ratio=16, axolotl_version="0.9", notes="mine")
+    (tmp_path / "lora/converted.gguf").write_bytes(b"GGUF")  # and so is a copy for llama.cpp
     assert_alike(baked(tmp_path), wrapped)
     edit(tmp_path / "lora", use_mora=True)
     with pytest.raises(InputError, match="use_mora"):

@@ -142,5 +142,7 @@ def _read_extra_weights(folder: Folder, side_files: SideFiles) -> tuple[tuple[st
 def _is_extra(name: str, folder: Folder, side_files: SideFiles) -> bool:
     if "/" in name or name in side_files or name == HEAD_FILE or _OF_THE_ADAPTER.fullmatch(name):
         return False
+    if name.lower().endswith(".gguf"):  # the same adapter, converted for llama.cpp
+        return False
     is_whole_model = CONFIG in folder.names and STANDARD_NAME.fullmatch(name)
     return not is_whole_model and (is_weight_file(name) or name.endswith((".npz", ".npy")))
