@@ -36,6 +36,10 @@ class Stack:
     def name(self, number: int, rest: str) -> str:
         return f"{self.prefix}{number}.{rest}"
 
+    def settings_in(self, config: Json) -> Json:
+        """The nested config that counts its layers, or else the whole one."""
+        return section(config, self.counts[0][0] if self.counts else "")
+
 
 @lru_cache(maxsize=1 << 12)
 def in_layer(name: str) -> InLayer | None:

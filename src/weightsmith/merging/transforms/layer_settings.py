@@ -50,13 +50,15 @@ _PERIODS = {
 
 def restack(config: Json, reference: Model, stack: Stack, origins: Origins) -> None:
     """Update the layer count, and all that the config says layer by layer."""
+    moved = [number for _, number in origins] != list(range(stack.depth))
+    if moved:
+        _check_unbound(stack.settings_in(config))
     if len(origins) != stack.depth and not stack.counts:
         raise InputError(
             f"The depth of {stack.prefix}* changes from {stack.depth} to {len(origins)}, but no "
             f"key in the config of {reference.name} gives that depth, so the result would not "
             "load. Keep the number of layers."
         )
-    moved = [number for _, number in origins] != list(range(stack.depth))
     if config.get("is_encoder_decoder") and "num_layers" in config and moved:
         config["num_decoder_layers"] = config.get("num_decoder_layers") or config["num_layers"]
     said: list[list[object]] = [[] for _ in range(stack.depth)]
@@ -72,16 +74,20 @@ def restack(config: Json, reference: Model, stack: Stack, origins: Origins) -> N
     _check_layers(reference, stack, origins, said)
 
 
+def _check_unbound(values: Json) -> None:
+    for key in _BOUND_TO_PLACES:
+        if value := values.get(key):
+            raise InputError(
+                f"Other parts of this model depend on each layer's place ({key} is {value}), so "
+                "its layers cannot be moved. Keep every layer at its own number."
+            )
+
+
 def _relist(values: Json, name: str, stack: Stack, origins: Origins) -> Iterator[Sequence[object]]:
     """Rewrite one config's per-layer entries, and yield what each said of the old layers."""
     own = {model: _explicit(section(model.config, name), model, stack) for model, _ in origins}
     old = range(stack.depth)
     for key, value in _explicit(values, None, stack).items():
-        if key in _BOUND_TO_PLACES and value:
-            raise InputError(
-                f"Other parts of this model depend on each layer's place ({key} is {value}), so "
-                "its layers cannot be moved. Keep every layer at its own number."
-            )
         # For each new layer: this setting in the model that it comes from, and its old number.
         theirs: list[tuple[Any, int]] = []
         for model, number in origins:

@@ -23,7 +23,6 @@ from weightsmith.merging.stage_inputs import StageInputs
 from weightsmith.merging.transforms.layer_settings import Origins, restack
 from weightsmith.merging.transforms.places import why_places_matter
 from weightsmith.merging.transforms.transform import Draft, Transform
-from weightsmith.weights.io.formats.side_files import section
 from weightsmith.weights.roles import (
     Role,
     belongs_to_first_layer,
@@ -80,8 +79,7 @@ class LayerStacking(Transform):
 
     def _check_places(self, stack: Stack, origins: Origins) -> None:
         reference = self._inputs.reference_model
-        nested = stack.counts[0][0] if stack.counts else ""
-        reason = why_places_matter(section(reference.config, nested))
+        reason = why_places_matter(stack.settings_in(reference.config))
         if reason is None or all(old == new for new, (_, old) in enumerate(origins)):
             return
         problem = f"A layer of {reference.name} computes something else in another place: {reason}."
