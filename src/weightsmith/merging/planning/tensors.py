@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain
 
 from weightsmith.diagnostics import codes
@@ -33,7 +33,7 @@ from weightsmith.merging.statistics import Statistic, read_statistics
 from weightsmith.weights.behaviour import is_language_part
 from weightsmith.weights.engine.expressions import Deferred, Expression
 from weightsmith.weights.engine.statistics import count_nonzero
-from weightsmith.weights.engine.steps import clamp, mean, rounded, typed
+from weightsmith.weights.engine.steps import clamp, mean, rounded, typed, unrounded
 from weightsmith.weights.engine.whole import Cost
 from weightsmith.weights.interop.adapters.names import conv1d_weights
 from weightsmith.weights.loading import load
@@ -41,6 +41,7 @@ from weightsmith.weights.naming import core_name
 from weightsmith.weights.roles import Role, is_derived, is_token_head, role_of
 from weightsmith.weights.tensor.dtypes import DType, promote
 from weightsmith.weights.tensor.lazy import LazyTensor
+from weightsmith.weights.tensor.recoding import ComplexNumbers, RealPairs
 from weightsmith.weights.tensor.structure import View
 
 _RULE = "Add a rule, such as `tensors: [{filter: PART_OF_NAME, use: base}]`"
@@ -112,6 +113,11 @@ class TensorMaker:
             return self._copy(job, lead.model, names[lead], "the model computes it")
         if not self._fit(job.name, lead, present):
             return PlannedTensor(job.name, None)
+        if not derived and self._mixes_complex_numbers(list(present.values())):
+            pairs: dict[LayerSource, LazyTensor] = {s: RealPairs(x) for s, x in present.items()}
+            planned = self._merge(job, segment, lead, pairs)
+            numbers = planned.tensor and ComplexNumbers(unrounded(planned.tensor))
+            return replace(planned, tensor=numbers)
         if not present[lead].dtype.is_float or not present[lead].size or derived:
             return self._copy_constant(job, lead, present)
         return self._merge(job, segment, lead, present)
@@ -165,6 +171,12 @@ class TensorMaker:
                     f"{name} is {found}",
                 )
         return fits
+
+    def _mixes_complex_numbers(self, xs: Sequence[LazyTensor]) -> bool:
+        """A weighted sum may treat the two parts of a number apart. Signs and sizes may not."""
+        is_sum = self._recipe.merge_method in ("linear", "task_arithmetic")
+        are_complex = all(x.dtype is DType.complex64 for x in xs)
+        return is_sum and are_complex and not all(self._equal(xs[0], x) for x in xs)
 
     def _copy_constant(
         self, job: TensorJob, lead: LayerSource, present: dict[LayerSource, LazyTensor]
