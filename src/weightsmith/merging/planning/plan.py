@@ -16,7 +16,7 @@ from weightsmith.merging.planning.belonging import check_kinship, check_statisti
 from weightsmith.merging.planning.ordering import in_order, worth_writing
 from weightsmith.merging.planning.record import record_of
 from weightsmith.merging.planning.stage import StagePlan, plan_stage
-from weightsmith.merging.recipe.reading import read_stages
+from weightsmith.merging.recipe.reading import override, read_stages
 from weightsmith.merging.stage_inputs import StageInputs
 from weightsmith.weights.checkpoint import Checkpoint
 from weightsmith.weights.comparing import equal, look_equal
@@ -56,9 +56,7 @@ def plan_merge(
     `named` gives models that the recipe may call by those names; they may be stand-ins, whose
     values are only their base's. The models in `family` are known to have a common ancestor.
     """
-    for document in documents:
-        if isinstance(document.data, dict):
-            document.data = _overridden(document.data, overrides or {})
+    override(documents, overrides or {})
     loader = ModelLoader(documents[0].folder, named)
     assumed: list[tuple[LazyTensor, LazyTensor]] = []
 
@@ -99,13 +97,6 @@ def _check_means(plan: StagePlan, is_trial: bool, findings: Findings) -> None:
     if largest and largest.cost.memory:
         with findings.collecting(where), running() as engine:
             room_for(largest.cost, engine, f"Merging {largest.name} whole")
-
-
-def _overridden(data: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    result = {**data, **overrides}
-    if all(isinstance(each.get("parameters"), Mapping) for each in (data, overrides)):
-        result["parameters"] = {**data["parameters"], **overrides["parameters"]}
-    return result
 
 
 def _plan_stages(
