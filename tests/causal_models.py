@@ -68,7 +68,7 @@ _OWN = {
     "Mamba2Config": {"num_heads": 4},
     "MiMoV2FlashConfig": {"num_attention_heads": 4},
     "MinistralConfig": {"head_dim": 16},
-    "MllamaTextConfig": {"cross_attention_layers": [2]},
+    "MllamaTextConfig": {"cross_attention_layers": [3]},
     "MusicgenDecoderConfig": {"num_codebooks": 1},
     "MusicgenMelodyDecoderConfig": {"num_codebooks": 1},
     "Phi4MultimodalAudioConfig": {"nemo_conv_channels": 32},

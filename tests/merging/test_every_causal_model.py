@@ -12,7 +12,11 @@ import tiny
 import weightsmith as ws
 from causal_models import CLASSES, NOT_BUILT, logits
 
-pytestmark = pytest.mark.filterwarnings("ignore::weightsmith.diagnostics.errors.WeightsmithNote")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::weightsmith.diagnostics.errors.WeightsmithNote",
+    "ignore:No module or slice of the recipe covers",  # the towers beside a stacked text decoder
+    "ignore:.* lacks some tensors",  # it may come with a refusal
+)
 
 BOUND = "depend on each layer's place"
 # For each check, the classes that are refused, with words from the message. No others may be.
