@@ -153,11 +153,17 @@ class _Handler(BaseHTTPRequestHandler):
         allowed = route and (authorization == f"Bearer {TOKEN}" or route["kind"] == "storage")
         if not repository or (repository.private and not allowed):
             return self.refuse(404 if authorization else 401, "RepoNotFound")
-        revision = unquote(route["rev"] or "main")
+        revision, inner = unquote(route["rev"] or "main"), ""
+        if route["kind"] == "tree":  # a subfolder may follow the quoted revision
+            revision, _, inner = map(unquote, route["rev"].partition("/"))
         commit = repository.refs.get(revision, revision)
         if commit not in repository.commits:
             return self.refuse(404, "RevisionNotFound")
         files = repository.commits[commit]
+        if inner:
+            files = {name: data for name, data in files.items() if name.startswith(f"{inner}/")}
+            if not files:
+                return self.refuse(404, "EntryNotFound")
         if route["kind"] == "tree":
             return self.send_tree(files, int(parse_qs(url.query).get("cursor", [0])[0]))
         if route.re is _LISTING:

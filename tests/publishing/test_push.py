@@ -178,6 +178,18 @@ def test_one_file_joins_a_model_without_disturbing_it(hub, merged, tmp_path):
     assert hub.files(REPO) == before | {file.name: file.read_bytes()}
 
 
+def test_a_gguf_file_has_the_lineage_in_its_header(hub, tmp_path):
+    base = chatting.base(tmp_path / "base", chatting.CHATML)
+    hub.add("ada/one", base)
+    tiny.tuned(tiny.loaded(base), 1).save_pretrained(base)
+    hub.add("bob/two", base)
+    file = merge(tmp_path / "m.gguf", "ada/one", "bob/two")
+    assert ws.push(file, REPO) == f"{hub.url}/{REPO}"
+    assert hub.files(REPO)["m.gguf"] == file.read_bytes()
+    data = card_of(hub).data
+    assert (data.base_model, data.base_model_relation) == (["ada/one", "bob/two"], "merge")
+
+
 @pytest.fixture(scope="module")
 def experiment(tmp_path_factory):
     def task(count):

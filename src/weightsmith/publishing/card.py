@@ -16,12 +16,15 @@ from weightsmith.publishing.scores import Scored, scores_section
 from weightsmith.runtime.fs.files import LocalFile
 from weightsmith.runtime.fs.json_files import read_json
 from weightsmith.runtime.fs.privacy import without_folders
+from weightsmith.weights.gguf.container import read_container
 from weightsmith.weights.io.formats.components import is_of_diffusers, is_pipeline
 from weightsmith.weights.io.formats.side_files import MODULES
 from weightsmith.weights.io.hub_names import in_hub_cache, is_hub_id, repository_of
 from weightsmith.weights.io.output.record import code_span, hub_link, sealed_card
 
 _FRONT_MATTER = re.compile(r"---\r?\n(.*?\n)---\r?\n", re.DOTALL)
+_BASE_IN_GGUF = re.compile(r"general\.base_model\.\d+\.repo_url")
+_REPOSITORY_URL = re.compile(r"https://huggingface\.co/(\w[\w.-]*/\w[\w.-]*)/?", re.ASCII)
 _FACTOR = re.compile(r"(^|[._])(lora|lokr|hada)[._]")
 
 
@@ -32,6 +35,8 @@ def card_for(
     metadata, body = _split(saved or "")
     bases = list(metadata.get("base_model") or [])
     sections = [without_folders(body).strip() or f"# {code_span(name)}"]
+    if not saved and not found and (bases := _bases_in_ggufs(contents)):
+        sections.append(f"It was made from {', '.join(map(hub_link, bases))}.")
     if found:
         sources = {role: facts.source for role, facts in found.results.models.items()}
         known = [_hub_id(part) for source in sources.values() for part in source.split("+")]
@@ -44,7 +49,7 @@ def card_for(
         if base:
             bases = [base]
             sections.append(f"This is an adapter for {hub_link(base)}.")
-        elif metadata.get("base_model_relation") != "adapter":
+        elif (saved or found) and metadata.get("base_model_relation") != "adapter":
             bases = []  # the other inputs are not what it is applied to
     if contents.path.is_file():
         sections.append(f"The weights are in {code_span(contents.path.name)}.")
@@ -87,8 +92,11 @@ def _metadata(contents: Contents, bases: list[str], is_merge: bool) -> dict[str,
     tags = ["merge"] if is_merge else []
     if bases:
         metadata["base_model"] = bases
-        # The Hub's tree of models has a merge only where two or more of its inputs are there.
-        metadata["base_model_relation"] = "merge" if len(bases) > 1 else "finetune"
+    # A merge with only one input on the Hub is, to a reader there, a fine-tune of that.
+    if len(bases) > 1:
+        metadata["base_model_relation"] = "merge"
+    elif bases and is_merge:
+        metadata["base_model_relation"] = "finetune"
     if _is_adapter(contents):
         tags.append("lora")
         if bases:
@@ -135,6 +143,17 @@ def _base_of_adapter(contents: Contents) -> str | None:
     if "/" in base and is_hub_id(repository_of(base)):
         return repository_of(base)
     return None
+
+
+def _bases_in_ggufs(contents: Contents) -> list[str]:
+    """A GGUF file has no card beside it, but its header links to the models on the Hub."""
+    bases = []
+    for name, path in contents.files.items():
+        if name.lower().endswith(".gguf"):
+            for key, url in read_container(LocalFile(path)).metadata.items():
+                if _BASE_IN_GGUF.fullmatch(key) and (match := _REPOSITORY_URL.fullmatch(str(url))):
+                    bases.append(match[1])
+    return list(dict.fromkeys(bases))
 
 
 def _hub_id(source: str) -> str | None:
