@@ -55,8 +55,8 @@ def files_in(folder):
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
 
 
-def card_of(hub):
-    return ModelCard(hub.files(REPO)["README.md"].decode())
+def card_of(hub, name=REPO):
+    return ModelCard(hub.files(name)["README.md"].decode())
 
 
 def test_a_merge_goes_up_private_in_one_commit_and_loads_from_there(hub, llamas, tmp_path, capsys):
@@ -167,7 +167,11 @@ def test_the_local_base_that_peft_records_stays_here(hub, llamas, tmp_path):
     adapter = adapter_for(llamas[0], tmp_path / "lora", str(llamas[0]))
     assert str(llamas[0]) in (adapter / "README.md").read_text()
     push(adapter, REPO)
-    assert not [name for name, data in hub.files(REPO).items() if b"pytest" in data]
+    assert not [
+        name
+        for name, data in hub.files(REPO).items()
+        if os.fsencode(os.path.dirname(llamas[0])) in data
+    ]
 
 
 def test_one_file_joins_a_model_without_disturbing_it(hub, merged, tmp_path):
@@ -240,20 +244,21 @@ def test_exports_have_their_own_scores_and_their_merges_recipe(hub, tmp_path):
     results = ws.run(config, out=tmp_path / "run", quiet=True)
     gguf, adapter = (row for row in results.rows if row.export)
     for row, tag, relation in (gguf, "gguf", "finetune"), (adapter, "lora", "adapter"):
-        push(tmp_path / "run" / row.export.path, REPO)
-        card = card_of(hub)
+        push(tmp_path / "run" / row.export.path, f"owner/{tag}")
+        card = card_of(hub, f"owner/{tag}")
         assert (card.data.base_model, card.data.base_model_relation) == (["ada/base"], relation)
         assert tag in card.data.tags
         assert "merge_method: linear" in card.text
         line = next(line for line in card.text.splitlines() if line.startswith("| `a`"))
         figures = [float(cell.split()[0]) for cell in line.split("|")[-3:-1]]
         assert figures == pytest.approx([results["mean"].scores["a"], row.scores["a"]], rel=1e-3)
-    assert {"mean-Q8_0.gguf", "mean-Q8_0.Modelfile"} < hub.files(REPO).keys()
-    assert not [name for name, data in hub.files(REPO).items() if b"pytest" in data]
-    read_back = ws.load(f"{REPO}/mean-Q8_0.gguf").state_dict()
+        assert "(https://huggingface.co/ada/base) + `a`\n- The expert for `b`" in card.text
+        assert not [x for x in hub.files(f"owner/{tag}").values() if str(tmp_path).encode() in x]
+    assert {"mean-Q8_0.gguf", "mean-Q8_0.Modelfile"} < hub.files("owner/gguf").keys()
+    read_back = ws.load("owner/gguf/mean-Q8_0.gguf").state_dict()
     torch.testing.assert_close(read_back, ws.load(tmp_path / "run" / gguf.export.path).state_dict())
     torch.testing.assert_close(
-        ws.load(REPO).state_dict(), ws.load(tmp_path / "run/merges/mean").state_dict()
+        ws.load("owner/lora").state_dict(), ws.load(tmp_path / "run/merges/mean").state_dict()
     )
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import warnings
 from pathlib import Path
 
 from weightsmith.diagnostics.errors import InputError, WeightsmithNote, listing, warn
@@ -32,7 +33,9 @@ def push(folder: str | os.PathLike[str], repository: str, *, public: bool = Fals
     if not isinstance(folder, str | os.PathLike):
         raise InputError(f"Cannot push a {type(folder).__name__}. Save it, and give the path.")
     target = Repository(repository)
-    contents = contents_of(Path(folder).expanduser())
+    # The readers' notes, such as that a file is quantised, are meant for someone who merges it.
+    with warnings.catch_warnings(action="ignore", category=WeightsmithNote):
+        contents = contents_of(Path(folder).expanduser())
     target.check_access()
     files = prepared(contents, target.name)
     stale: list[str] = []

@@ -48,7 +48,8 @@ def card_for(
             base = _hub_id(found.results.models[BASE].source)
         if base:
             bases = [base]
-            sections.append(f"This is an adapter for {hub_link(base)}.")
+            if not saved:
+                sections.append(f"This is an adapter for {hub_link(base)}.")
         elif (saved or found) and metadata.get("base_model_relation") != "adapter":
             bases = []  # the other inputs are not what it is applied to
     if contents.path.is_file():
@@ -167,10 +168,12 @@ def _hub_id(source: str) -> str | None:
 def _experiment_lineage(sources: dict[str, str]) -> str:
     lines = []
     for role, source in sources.items():
-        mentions = []
-        for part in source.split("+"):
-            hub_id = _hub_id(part)
-            mentions.append(hub_link(hub_id) if hub_id else code_span(last_name(part)))
+        mentions, parts = [], source.split("+")
+        for part in parts:
+            if hub_id := _hub_id(part):
+                mentions.append(hub_link(hub_id))
+            elif not any(other.startswith(f"{part}@") for other in parts):  # its name as typed
+                mentions.append(code_span(last_name(part)))
         title = "The base" if role == BASE else f"The expert for {code_span(role)}"
         lines.append(f"- {title}: {' + '.join(mentions)}")
     if not lines:
