@@ -18,7 +18,7 @@ from pathlib import Path
 from unittest import mock
 from urllib.parse import parse_qs, quote, unquote, urlsplit
 
-from huggingface_hub import constants, file_download
+from huggingface_hub import constants, file_download, hf_api
 
 TOKEN = "hf_fakehubtoken"
 TREE_PAGE = 2
@@ -121,6 +121,9 @@ class FakeHub:
         for module in (constants, file_download):  # in 0.x, the latter has its own copy
             patch = mock.patch.object(module, "HUGGINGFACE_CO_URL_TEMPLATE", template, create=True)
             self._patches.enter_context(patch)
+        # These shared clients keep the address that they were made with.
+        self._patches.enter_context(mock.patch.object(hf_api.api, "endpoint", self.url))
+        self._patches.enter_context(mock.patch("transformers.utils.hub._hf_api", None, create=True))
         assert file_download.hf_hub_url("a/b", "c").startswith(self.url)
         return self
 
