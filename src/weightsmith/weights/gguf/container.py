@@ -99,13 +99,7 @@ def _value_bytes(value: Value) -> bytes:
 def read_container(file: File) -> Container:
     """Read the header. How many bytes a tensor takes is for its reader to check."""
     cursor = _Cursor(file)
-    if cursor.take(4) != MAGIC:
-        raise damaged(file, "it does not start as a GGUF file does")
-    _check_version(file, cursor.integer(4))
-    tensor_count, key_count = cursor.integer(8), cursor.integer(8)
-    if max(tensor_count, key_count) > MAX_ENTRIES:
-        raise damaged(file, f"it claims {tensor_count:,} tensors and {key_count:,} settings")
-
+    tensor_count, key_count = _counts(file, cursor)
     metadata: Metadata = {}
     for _ in range(key_count):
         key = cursor.text()
@@ -130,6 +124,29 @@ def read_container(file: File) -> Container:
             raise damaged(file, f"it is truncated, as it ends before the tensor {name:.80}")
         tensors[name] = info._replace(offset=start + info.offset)
     return Container(metadata, tensors)
+
+
+def read_first_keys(file: File) -> Metadata:
+    """The metadata before the tokenizer's, which is most of a header and slow to read."""
+    cursor = _Cursor(file)
+    _, key_count = _counts(file, cursor)
+    metadata: Metadata = {}
+    for _ in range(key_count):
+        if (key := cursor.text()).startswith("tokenizer."):
+            break
+        metadata[key] = cursor.value(key)
+    return metadata
+
+
+def _counts(file: File, cursor: _Cursor) -> tuple[int, int]:
+    """Of the tensors and of the keys, from the start of the file."""
+    if cursor.take(4) != MAGIC:
+        raise damaged(file, "it does not start as a GGUF file does")
+    _check_version(file, cursor.integer(4))
+    tensor_count, key_count = cursor.integer(8), cursor.integer(8)
+    if max(tensor_count, key_count) > MAX_ENTRIES:
+        raise damaged(file, f"it claims {tensor_count:,} tensors and {key_count:,} settings")
+    return tensor_count, key_count
 
 
 def _check_version(file: File, version: int) -> None:

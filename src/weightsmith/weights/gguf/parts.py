@@ -15,7 +15,13 @@ from weightsmith.diagnostics.text import harmless
 from weightsmith.runtime.fs.files import File, LocalFile
 from weightsmith.runtime.fs.json_files import refuse_lfs_pointer
 from weightsmith.weights.gguf.blocks import BlockType
-from weightsmith.weights.gguf.container import Container, Metadata, damaged, read_container
+from weightsmith.weights.gguf.container import (
+    Container,
+    Metadata,
+    damaged,
+    read_container,
+    read_first_keys,
+)
 from weightsmith.weights.gguf.decoding import stored_tensor
 from weightsmith.weights.tensor.lazy import LazyTensor
 
@@ -35,7 +41,9 @@ def holds_adapter(metadata: Metadata) -> bool:
 
 def is_adapter_file(path: Path) -> bool:
     refuse_lfs_pointer(file := LocalFile(path))
-    return holds_adapter(read_container(file).metadata)
+    if "general.type" not in (metadata := read_first_keys(file)):  # keys may come in any order
+        metadata = read_container(file).metadata
+    return holds_adapter(metadata)
 
 
 def read_stored(file: File) -> Stored:

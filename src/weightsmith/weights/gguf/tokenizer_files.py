@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from itertools import islice
 from json.encoder import encode_basestring
 from typing import Any
 
@@ -40,6 +41,7 @@ from weightsmith.weights.vocabulary.stops import with_end_of_turn
 from weightsmith.weights.vocabulary.tokens import added_token
 
 _LONGEST_MERGED = 512  # characters; finding a token's merges takes the square of its length
+_BATCH = 4096  # entries of a table that are encoded at once
 _SPECIAL_TYPES = (TokenType.UNKNOWN, TokenType.CONTROL)
 _HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 # What llama.cpp takes where a file of the model `llama` does not say.
@@ -252,10 +254,10 @@ class _Tokenizer:
         return generation | _sampling(self.keys.metadata)
 
 
-def _append(data: bytearray, entries: Iterable[str]) -> None:
+def _append(data: bytearray, entries: Iterator[str]) -> None:
     separator = ""
-    for entry in entries:
-        data += (separator + entry).encode()
+    while batch := ",".join(islice(entries, _BATCH)):
+        data += (separator + batch).encode()
         separator = ","
 
 
