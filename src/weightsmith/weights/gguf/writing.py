@@ -12,7 +12,7 @@ from weightsmith.weights.checkpoint import Checkpoint
 from weightsmith.weights.gguf.configs import CONFIG_KEY, config_text
 from weightsmith.weights.gguf.imatrix import read_imatrix
 from weightsmith.weights.gguf.layout import file_layout
-from weightsmith.weights.gguf.lineage import lineage_metadata
+from weightsmith.weights.gguf.lineage import inherited_credits, lineage_metadata
 from weightsmith.weights.gguf.mixes import parse_mix, tensor_types
 from weightsmith.weights.gguf.modelfile import modelfile
 from weightsmith.weights.gguf.settings import Settings, settings_of
@@ -44,6 +44,7 @@ def model_layout(
         "general.file_type": np.uint32(mix.file_type),
         "general.quantization_version": np.uint32(_BLOCK_FORMAT_VERSION),
         **lineage_metadata(_hub_ids(checkpoint)),
+        **inherited_credits(checkpoint),
         **settings.metadata,
         CONFIG_KEY: config_text(checkpoint.config or {}),
         **tokenizer_metadata(checkpoint, settings.sizes.vocabulary, out.stem),
