@@ -84,6 +84,8 @@ class AdapterPlan:
         if self.combination and self.combination.true_base is None:
             base += ", which is not needed"
         dialect = self.dialect or "the one that suits the model"
+        if out.suffix.lower() == ".gguf":
+            dialect = "GGUF"
         rows = [("Base", base), ("Rank", self._rank_in_words()), ("Dialect", dialect)]
         heading = f"An adapter, to {out} (not written: this is a dry run)"
         return [*stage_tables(self.merge), heading, *table(rows)]

@@ -17,6 +17,7 @@ from weightsmith.weights.comparing import equal
 from weightsmith.weights.engine.evaluating import each_named
 from weightsmith.weights.engine.statistics import dots
 from weightsmith.weights.engine.steps import Tensors, absolute, where_larger
+from weightsmith.weights.gguf.decoding import QuantisedTensor
 from weightsmith.weights.io.formats.side_files import Json
 from weightsmith.weights.io.locations import Location
 from weightsmith.weights.io.stored import open_stored
@@ -24,6 +25,8 @@ from weightsmith.weights.loading import load
 from weightsmith.weights.naming import natural_order
 from weightsmith.weights.roles import is_derived
 from weightsmith.weights.tensor.dtypes import Array
+from weightsmith.weights.tensor.files import StoredTensor
+from weightsmith.weights.tensor.lazy import LazyTensor, ancestry
 
 FORMAT = 1
 
@@ -77,15 +80,29 @@ def _as_merged_or_stored(name: str) -> Checkpoint:
         return stored
 
 
+def _as_stored(tensor: LazyTensor) -> tuple[str, int]:
+    """Its type and its bytes. One that comes from GGUF's blocks is float32 only once it is read."""
+    sources = [x for x in ancestry([tensor]) if isinstance(x, StoredTensor)]
+    kinds = {x.kind if isinstance(x, QuantisedTensor) else None for x in sources}
+    if len(kinds) == 1 and (kind := kinds.pop()):
+        return str(kind), kind.nbytes(tensor.size)
+    return str(tensor.dtype), tensor.nbytes
+
+
 def _describe(checkpoint: Checkpoint) -> Json:
     ties, stored = checkpoint.ties, set(checkpoint.values())
     return {
         "name": checkpoint.name,
         "architectures": (checkpoint.config or {}).get("architectures"),
         "parameters": sum(x.size for x in stored if x.dtype.is_float),
-        "bytes": sum(x.nbytes for x in stored),
+        "bytes": sum(_as_stored(x)[1] for x in stored),
         "tensors": [
-            {"name": name, "dtype": str(x.dtype), "shape": list(x.shape), "tied_to": ties.get(name)}
+            {
+                "name": name,
+                "dtype": _as_stored(x)[0],
+                "shape": list(x.shape),
+                "tied_to": ties.get(name),
+            }
             for name, x in sorted(checkpoint.items(), key=lambda item: natural_order(item[0]))
         ],
     }

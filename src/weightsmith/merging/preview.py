@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -35,20 +36,25 @@ def stage_tables(plan: Plan) -> list[str]:
 def preview(plan: Plan, out: Path, options: OutputOptions) -> list[str]:
     lines = stage_tables(plan)
     layout = output_format(out).layout(plan.checkpoint, out, options)
-    elements = sum(place.tensor.size for place in layout.places.values())
+    elements: Counter[str] = Counter()
+    for place in layout.places.values():
+        elements[place.stored_as] += place.tensor.size
+    encoding = sum(place.encoding_seconds for place in layout.places.values())
     guess = estimate(plan)
     with running() as engine:
         memory = f"at most {format_size(guess.most_memory)}"
         if guess.least_memory < guess.most_memory:
             memory += f", or with one tensor at a time {format_size(guess.least_memory)}"
         memory += f", on {counted(engine.threads, 'thread')} ({engine.backend.name} kernels)"
-    tensors = f"{len(layout.places):,}, with {elements:,} elements, mostly {plan.checkpoint.dtype}"
+        seconds = guess.seconds + encoding / engine.threads
+    usual = max(elements, key=elements.__getitem__, default=plan.checkpoint.dtype)
+    tensors = f"{len(layout.places):,}, with {elements.total():,} elements, mostly {usual}"
     rows = [
         ("Tensors", tensors),
         ("Size", format_size(layout.size)),
         ("Files", listing(sorted(layout.files), 12)),
         ("Memory", memory),
-        ("Time", f"roughly {brief_seconds(guess.seconds)}, if the disk keeps up"),
+        ("Time", f"roughly {brief_seconds(seconds)}, if the disk keeps up"),
     ]
     return [*lines, f"Output to {out} (not written: this is a dry run)", *table(rows)]
 

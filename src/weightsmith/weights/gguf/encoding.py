@@ -24,6 +24,7 @@ from weightsmith.weights.tensor.structure import View
 
 _LARGEST_PIECE = 1 << 18  # elements; more would not stay in the cache
 _BYTES_PER_ELEMENT = 32  # of a thread's share; half of that is left to the sweeps that fill a piece
+_SECONDS_PER_ELEMENT = 7e-9  # roughly, with the C kernels
 _LEAST_IMPORTANCE = 1e-8  # of the largest, so that a column which was never used still counts
 
 
@@ -59,6 +60,14 @@ class EncodedPlace(Place):
     @property
     def nbytes(self) -> int:
         return self.kind.nbytes(self.tensor.size)
+
+    @property
+    def stored_as(self) -> str:
+        return str(self.kind)
+
+    @property
+    def encoding_seconds(self) -> float:
+        return 0.0 if self.kind.dtype else self.tensor.size * _SECONDS_PER_ELEMENT
 
     def write(self, handle: Handle, wrote: Callable[[int], None]) -> None:
         into = Extent(handle, self.offset, self.kind.block_bytes)

@@ -43,7 +43,7 @@ class Place:
     """Where a tensor is written, with its elements as they are.
 
     The writer knows a tensor's bytes only through `nbytes` and `write`. A format that encodes
-    them, in quantised blocks say, overrides those two.
+    them, in quantised blocks say, overrides those two, and the two properties that a dry run shows.
     """
 
     tensor: LazyTensor
@@ -53,6 +53,15 @@ class Place:
     @property
     def nbytes(self) -> int:
         return self.tensor.nbytes
+
+    @property
+    def stored_as(self) -> str:
+        return str(self.tensor.dtype)
+
+    @property
+    def encoding_seconds(self) -> float:
+        """On one thread, and on top of computing the tensor."""
+        return 0.0
 
     def write(self, handle: Handle, wrote: Callable[[int], None]) -> None:
         """Compute the tensor into its open file, and tell `wrote` the bytes of each block."""
