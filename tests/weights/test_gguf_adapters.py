@@ -80,6 +80,17 @@ def test_converting_back_for_peft(plain, tmp_path):
     assert models.error(models.logits(model), expected) < 1e-3
 
 
+def test_a_chat_template_that_is_left_behind_is_named(tmp_path, capsys):
+    base, adapter, _ = trained(tmp_path, "llama", {}, {})
+    for folder in base, adapter:
+        (folder / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    assert convert(adapter, tmp_path / "same.gguf") == 0
+    assert "chat template" not in capsys.readouterr().err
+    (adapter / "chat_template.jinja").write_text("Q: {{ messages[0].content }}")
+    assert convert(adapter, tmp_path / "other.gguf") == 0
+    assert "another chat template than its base" in capsys.readouterr().err
+
+
 def test_another_converters_adapter_needs_its_base(plain, tmp_path, capsys):
     base, lora, expected = plain
     other = tmp_path / "other.gguf"

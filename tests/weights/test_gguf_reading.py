@@ -1,6 +1,7 @@
 """GGUF files as inputs: other programs' files, split ones, and damaged ones."""
 
 import csv
+import json
 import struct
 
 import gguf
@@ -22,6 +23,7 @@ from weightsmith.runtime.fs.json_files import read_json
 from weightsmith.weights.gguf.arranging import Interleaved
 from weightsmith.weights.gguf.configs import CONFIG_KEY
 from weightsmith.weights.gguf.container import TensorInfo, header, read_container
+from weightsmith.weights.gguf.parts import is_adapter_file
 from weightsmith.weights.tensor.arrays import ArrayTensor
 
 pytestmark = pytest.mark.filterwarnings("ignore::weightsmith.diagnostics.errors.WeightsmithNote")
@@ -39,13 +41,14 @@ def file(source, tmp_path_factory):
     return ws.load(source).save(tmp_path_factory.mktemp("gguf") / "model.gguf")
 
 
-def edited(file, out, changes=(), tensors=()):
+def edited(file, out, changes=(), tensors=(), first=()):
     """A copy with other metadata, where None removes a key, or with other entries for tensors."""
     container = read_container(LocalFile(file))
     start = min(info.offset for info in container.tensors.values())
     table = {n: x._replace(offset=x.offset - start) for n, x in container.tensors.items()}
     table |= dict(tensors)
-    metadata = {k: x for k, x in (container.metadata | dict(changes)).items() if x is not None}
+    metadata = dict(first) | container.metadata | dict(changes)
+    metadata = {key: value for key, value in metadata.items() if value is not None}
     out.write_bytes(header(metadata, table) + file.read_bytes()[start:])
     return out
 
@@ -114,6 +117,50 @@ def test_converting_to_another_type_and_to_a_folder(source, file, tmp_path):
     np.testing.assert_array_equal(*(llama_cpp.logits(x, models.IDS) for x in (again, direct)))
     assert main(["convert", str(file), str(tmp_path / "folder")]) == 0
     assert tiny.config_in(tmp_path / "folder")["dtype"] == "bfloat16"
+
+
+def test_another_type_keeps_the_licence_and_the_bases_but_a_merge_does_not(source, file, tmp_path):
+    facts = {"general.license": "mit", "general.base_model.0.name": "A", "general.tags": ["chat"]}
+    stale = {"general.quantized_by": "someone"}
+    theirs = edited(file, tmp_path / "theirs.gguf", first=facts | stale)
+    again = ws.convert(theirs, tmp_path / "again.gguf", quantize="Q8_0")
+    found = {key: field.contents() for key, field in gguf.GGUFReader(again).fields.items()}
+    assert {key: found[key] for key in (facts | stale) if key in found} == facts
+
+    tuned = models.saved("mistral", tmp_path / "tuned", tiny.tuned(tiny.loaded(source), 5))
+    merged = ws.merge("linear", [theirs, tuned]).save(tmp_path / "merged.gguf")
+    assert facts.keys().isdisjoint(gguf.GGUFReader(merged).fields)
+
+
+def test_an_adapter_is_told_by_its_type_wherever_that_key_stands(file, tmp_path):
+    last = edited(
+        edited(file, tmp_path / "a.gguf", {"general.type": None}),
+        tmp_path / "b.gguf",
+        {"general.type": "adapter"},
+    )
+    assert [is_adapter_file(x) for x in (file, tmp_path / "a.gguf", last)] == [False, False, True]
+
+
+def test_inspect_and_a_dry_run_give_the_types_in_the_file(source, tmp_path, capsys):
+    recipe, out = tmp_path / "recipe.yml", tmp_path / "q4.gguf"
+    recipe.write_text(
+        json.dumps({"merge_method": "passthrough", "models": [{"model": str(source)}]})
+    )
+    merge = ["merge", str(recipe), str(out), "--quantize", "Q4_0"]
+    assert main([*merge, "--dry-run"]) == 0
+    assert "mostly Q4_0" in capsys.readouterr().out
+    assert main([*merge, "--quiet"]) == main(["inspect", str(out), "--json"]) == 0
+    (model,) = json.loads(capsys.readouterr().out)["models"]
+    types = {tensor["name"]: tensor["dtype"] for tensor in model["tensors"]}
+    assert types["model.layers.0.self_attn.q_proj.weight"] == "Q4_0"
+    assert types["model.norm.weight"] == "float32"
+    assert model["bytes"] == sum(tensor.n_bytes for tensor in gguf.GGUFReader(out).tensors)
+
+
+def test_a_weight_that_f16_cannot_hold_is_refused(source, tmp_path):
+    with pytest.raises(ws.WeightsmithError, match="too large for float16"):
+        (ws.load(source) * 1e6).save(tmp_path / "model.gguf", quantize="F16")
+    assert not any(tmp_path.iterdir())
 
 
 def test_it_chats_as_its_source_does(source, file):
@@ -195,6 +242,7 @@ def test_edited_settings_win_over_the_kept_config(file, tmp_path):
     [
         ({"general.architecture": "mamba"}, {}, "general.architecture is 'mamba'"),
         ({"llama.block_count": np.uint32(1 << 31)}, {}, "llama.block_count should be"),
+        ({"general.type": "imatrix"}, {}, "an importance matrix, not a model"),
         ({"llama.block_count": np.uint32(3)}, {}, "lacks blk.2"),
         ({"llama.attention.head_count": "four"}, {}, "llama.attention.head_count should be"),
         ({"llama.rope.scaling.type": "other"}, {}, "RoPE scaling"),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import NamedTuple
 from weightsmith._version import VERSION
 from weightsmith.config.names import BASE
 from weightsmith.data.splits import Phase
-from weightsmith.diagnostics.errors import InputError, Problems
+from weightsmith.diagnostics.errors import InputError, Problems, WeightsmithNote
 from weightsmith.experiments.evidence import evidence_in
 from weightsmith.experiments.export_settings import EXPORTS, ExportSettings
 from weightsmith.experiments.folder import OccupiedError, stage_time
@@ -145,7 +146,9 @@ class ScoreExport(Stage[RowScores]):
         if facts.format == "adapter":
             model = ModelLoader().load(workspace.inputs[BASE], place)
         else:
-            model = ModelLoader().load(place)
+            with warnings.catch_warnings():  # that it is quantised is no news
+                warnings.simplefilter("ignore", WeightsmithNote)
+                model = ModelLoader().load(place)
         heads = heads_in(workspace, upstream)
         return StageOutput(*score_row(workspace, row, model, heads, is_ranked=False))
 

@@ -24,8 +24,8 @@ def is_gguf(path: str) -> bool:
 @contextmanager
 def unpacked(path: str, with_weights: bool) -> Iterator[str]:
     with warnings.catch_warnings():
-        if not with_weights:  # the note that they are quantised does not matter, then
-            warnings.simplefilter("ignore", WeightsmithNote)
+        # Whoever runs a quantised file means to, and needs no note that it is one.
+        warnings.simplefilter("ignore", WeightsmithNote)
         checkpoint = load(path)
     if not with_weights:
         checkpoint = replace(checkpoint, tensors={})

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from weightsmith.diagnostics.errors import InputError, listing, with_place
+from weightsmith.diagnostics.errors import InputError, listing, warn, with_place
 from weightsmith.weights.checkpoint import Checkpoint
 from weightsmith.weights.comparing import equal
 from weightsmith.weights.gguf.adapters import ALPHA, A, B, matrix_slots, modules_of
@@ -28,6 +28,7 @@ from weightsmith.weights.io.formats.format import Layout, OutputOptions
 from weightsmith.weights.io.formats.seals import sealed
 from weightsmith.weights.io.stored import open_side_files, open_stored
 from weightsmith.weights.tensor.lazy import LazyTensor
+from weightsmith.weights.vocabulary.chat_templates import templates_in
 
 _MERGE_IT = "Write the whole model, BASE+ADAPTER, as GGUF instead."
 
@@ -51,6 +52,12 @@ def adapter_layout(
         alpha, tensors = _factors(settings, _plain_loras(adapter, base))
     except InputError as error:
         raise with_place(error, f"Cannot write the adapter {checkpoint.name} as GGUF") from None
+    if templates_in(checkpoint.files) not in ({}, templates_in(base.files)):
+        warn(
+            f"{checkpoint.name} has another chat template than its base, and a GGUF adapter holds "
+            "none. Give it to llama.cpp with --chat-template-file, or write the whole model, "
+            "BASE+ADAPTER, as GGUF."
+        )
     metadata = {
         "general.architecture": settings.architecture,
         "general.type": "adapter",

@@ -16,6 +16,10 @@ from weightsmith.weights.tensor.lazy import LazyTensor
 
 
 def read_model(file: File, stored: Stored) -> Checkpoint:
+    if str(stored.metadata.get("general.type")) == "imatrix":
+        raise InputError(
+            f"{file.label} is an importance matrix, not a model. Give it as --imatrix."
+        )
     tensors = dict(stored.tensors)
     try:
         factors = {
@@ -29,7 +33,7 @@ def read_model(file: File, stored: Stored) -> Checkpoint:
     if quantised := [kind for kind, _ in stored.sizes.most_common() if kind.dtype is None]:
         warn(
             f"{file.label} is quantised, mostly as {quantised[0]}, so its weights are only close "
-            "to the model's own. Use the 16-bit model if you have it.",
+            "to the model's own. For a merge, use the 16-bit model if you have it.",
             WeightsmithNote,
         )
     return Checkpoint(tensors, config, files)
