@@ -23,11 +23,21 @@ class ExportSettings(Block):
 
     def file_name(self, merge: str) -> str:
         """Such as `auto-Q4_K_M.gguf` or `auto-adapter-r32`. It is also the name of its row."""
+        name = merge
         if self.format == "gguf":
-            parts = [self.quantize and self.quantize.upper(), self.imatrix and "imatrix"]
-            return "-".join([merge, *filter(None, parts)]) + ".gguf"
-        limits = [self.rank and f"r{self.rank}", self.max_error and f"e{self.max_error:g}"]
-        return "-".join([merge, "adapter", *filter(None, [*limits, self.dialect])])
+            if self.quantize:
+                name += f"-{self.quantize.upper()}"
+            if self.imatrix:
+                name += "-imatrix"
+            return f"{name}.gguf"
+        name += "-adapter"
+        if self.rank:
+            name += f"-r{self.rank}"
+        if self.max_error:
+            name += f"-e{self.max_error:g}"
+        if self.dialect:
+            name += f"-{self.dialect}"
+        return name
 
     @model_validator(mode="after")
     def _has_only_its_formats_keys(self) -> Self:
