@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import copy
 import json
 import os
 from pathlib import Path
 from typing import Any
 
-from weightsmith.diagnostics.errors import InputError, requiring
+from weightsmith.diagnostics.errors import requiring
 from weightsmith.runtime.fs.json_files import write_json
 from weightsmith.weights.checkpoint import Checkpoint
 from weightsmith.weights.engine.evaluating import materialize
-from weightsmith.weights.io.formats.side_files import Json, find_side_files
+from weightsmith.weights.io.formats.side_files import find_side_files
 from weightsmith.weights.tensor.files import LocalFolder
 from weightsmith.weights.tensor.lazy import LazyTensor
 from weightsmith.weights.tensor.torch_tensors import TorchTensor, stored_array, torch_dtype
@@ -72,30 +71,6 @@ def described_by(module: torch.nn.Module) -> Checkpoint:
     if isinstance(source, str) and os.path.isdir(source):
         files = find_side_files(LocalFolder(Path(source)), None)
     return Checkpoint({}, config, files, f"the live {type(module).__name__}")
-
-
-def built_layers(config: Json) -> dict[str, bool] | None:
-    """The tensor names of the model that transformers builds, and which are in Linear layers.
-
-    None if it has no such class, and so renames nothing. No memory is taken for the weights.
-    """
-    with requiring():
-        import transformers
-
-    kind = getattr(transformers, str(next(iter(config.get("architectures") or ()), "")), None)
-    if kind is None:
-        return None
-    try:
-        with torch.device("meta"):
-            model = kind(kind.config_class.from_dict(copy.deepcopy(config)))
-    except Exception as error:
-        raise InputError(f"transformers cannot build a {kind.__name__}: {error!s:.200}.") from error
-    linear = {
-        name
-        for name, layer in model.named_modules()
-        if isinstance(layer, torch.nn.Linear) or type(layer).__name__ == "Conv1D"
-    }
-    return {name: name.rpartition(".")[0] in linear for name in model.state_dict()}
 
 
 def _settings(config: Any) -> Any:
