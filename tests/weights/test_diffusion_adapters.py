@@ -12,7 +12,7 @@ from diffusers.loaders.single_file_utils import convert_ldm_unet_checkpoint
 from safetensors.torch import load_file, save_file
 
 import weightsmith as ws
-from weightsmith.diagnostics.errors import InputError
+from weightsmith.diagnostics.errors import InputError, WeightsmithNote
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::weightsmith.diagnostics.errors.WeightsmithNote", "ignore::UserWarning:peft"
@@ -139,10 +139,28 @@ def test_converted_files_load_in_diffusers(sdxl, kohya, tmp_path):
     for adapter in there, back:
         assert_same(fused(sdxl[0], adapter), expected)
         assert_same(ws.load(f"{sdxl[1]}+{adapter}").state_dict(), expected)
+    assert load_file(back).keys() == load_file(file).keys()  # kohya's names for SDXL
     same = ws.convert(file, tmp_path / "same.safetensors")
     torch.testing.assert_close(load_file(same), load_file(file))
     with pytest.raises(InputError, match="one model's adapter"):
         ws.convert(file, tmp_path / "peft", dialect="peft")
+
+
+def test_an_unknown_layout_keeps_the_block_names_of_diffusers(sdxl, tmp_path):
+    layer, file = "up_blocks.0.attentions.1.proj_in", tmp_path / "x.safetensors"
+    tensors = kohya_parts("lora_te2_text_model.encoder.layers.0.mlp.fc1", (12, 8), 2, 1.0)
+    save_file(tensors | kohya_parts(f"lora_unet_{layer}", (16, 16, 1, 1), 2, 1.0), file)
+    with pytest.warns(WeightsmithNote, match="convert it with --base"):
+        kept = ws.convert(file, tmp_path / "kept.safetensors")
+    assert load_file(kept).keys() == load_file(file).keys()
+    renamed = ws.convert(file, tmp_path / "renamed.safetensors", base=sdxl[1], dialect="Kohya")
+    assert "lora_unet_output_blocks_1_1_proj_in.alpha" in load_file(renamed)
+
+
+def test_an_alpha_of_zero_is_refused(tmp_path):
+    save_file(kohya_parts("lora_unet_conv_in", (4, 4), 2, 0.0), file := tmp_path / "x.safetensors")
+    with pytest.raises(InputError, match=r"x\.safetensors: The alpha of lora_unet_conv_in is 0"):
+        ws.convert(file, tmp_path / "out")
 
 
 def single_file(weights):
@@ -255,7 +273,9 @@ def test_forms_that_only_lycoris_has(tmp_path):
         "a.b.weight": total * lengths / total.square().sum((0, 2, 3), keepdim=True).sqrt(),
         "n.weight": 2 * norm,
     }
-    for adapter in file, ws.convert(file, tmp_path / "again"):
+    again = ws.convert(file, tmp_path / "again.safetensors")
+    assert all(key.startswith("lycoris_") for key in load_file(again))
+    for adapter in file, again:
         assert_same(ws.load(f"{tmp_path}/base.safetensors+{adapter}").state_dict(), expected)
 
 

@@ -46,6 +46,20 @@ _OUTSIDE_BLOCKS = {
     "out.0": "conv_norm_out",
     "out.2": "conv_out",
 }
+_ORIGINAL_IN_RESNETS = {new: old for old, new in _IN_RESNETS.items()}
+_ORIGINAL_OUTSIDE_BLOCKS = {new: old for old, new in _OUTSIDE_BLOCKS.items()}
+_IN_UNET_BLOCK = re.compile(
+    r"(mid_block|(?P<way>down|up)_blocks\.(?P<level>\d{1,9}))"
+    r"\.(?P<kind>resnets|attentions|(down|up)samplers)\.(?P<layer>\d{1,9})\.(?P<rest>.+)"
+)
+_IN_UP_BLOCK = re.compile(
+    r"\bup_blocks\.(?P<level>\d{1,9})\.(?P<kind>resnets|attentions)\.(?P<layer>\d{1,9})\."
+)
+# Older UNets have one transformer block in each attention, one text encoder, and no sizes as input.
+_ONLY_IN_SDXL = re.compile(
+    r"(attentions\.\d+|_blocks\.\d+\.1|middle_block\.1)\.transformer_blocks\.1\."
+    r"|^text_encoder_2/|\b(add_embedding|label_emb)\."
+)
 _OUTSIDE_FLUX_BLOCKS = {
     "img_in": "x_embedder",
     "txt_in": "context_embedder",
@@ -173,6 +187,65 @@ def in_diffusers_names(
                 raise InputError(f"It changes {place} twice, under two names.")
             renamed[place] = change
     return renamed
+
+
+def is_of_sdxl(names: Collection[str]) -> bool:
+    """Whether these modules or tensors show a UNet to be SDXL's, and no older one."""
+    return any(map(_ONLY_IN_SDXL.search, names))
+
+
+def in_original_unet_names(
+    changes: Mapping[str, Change], of_base: Collection[str]
+) -> dict[str, Change] | None:
+    """The changes, with a UNet's layers named as its authors name them.
+
+    None if the UNet's layout is not certain, since those names count the blocks of all levels.
+    """
+    per_level = blocks_per_level(of_base)
+    found = [match for name in [*changes, *of_base] if (match := _IN_UP_BLOCK.search(name))]
+    if not of_base and max((int(match["layer"]) for match in found), default=0) != per_level - 1:
+        return None
+    with_attention = {int(match["level"]) for match in found if match["kind"] == "attentions"}
+    renamed: dict[str, Change] = {}
+    for module, change in changes.items():
+        component, inner = split_component(module)
+        if component in DENOISERS:
+            original = _original_name(inner, per_level, with_attention)
+            if _diffusers_names(original, per_level) != _diffusers_names(inner, per_level):
+                return None
+            module = f"unet/{original}"
+        if module in renamed:
+            raise InputError(f"It changes {module} twice, under two names.")
+        renamed[module] = change
+    return renamed
+
+
+def _original_name(name: str, per_level: int, with_attention: Collection[int]) -> str:
+    if name in _ORIGINAL_OUTSIDE_BLOCKS:
+        return _ORIGINAL_OUTSIDE_BLOCKS[name]
+    if not (match := _IN_UNET_BLOCK.fullmatch(name)):
+        return name
+    way, kind, layer, rest = match["way"], match["kind"], int(match["layer"]), match["rest"]
+    part = int(kind == "attentions")
+    if kind == "resnets":
+        rest = _ORIGINAL_IN_RESNETS.get(rest, rest)
+    if way is None:
+        return f"middle_block.{2 * layer + part}.{rest}"
+    level = int(match["level"])
+    if kind == "downsamplers":
+        layer, rest = per_level - 1, "op"
+    elif kind == "upsamplers":
+        # It follows its level's attention. Only the first level of SDXL's refiner has none.
+        layer, part = per_level - 1, 2
+        if level == 0 and with_attention and level not in with_attention:
+            part = 1
+    if way == "down":
+        return f"input_blocks.{level * per_level + layer + 1}.{part}.{rest}"
+    return f"output_blocks.{level * per_level + layer}.{part}.{rest}"
+
+
+def has_diffusers_unet_name(module: str) -> bool:
+    return _IN_UNET_BLOCK.fullmatch(split_component(module)[1]) is not None
 
 
 def has_original_name(module: str) -> bool:

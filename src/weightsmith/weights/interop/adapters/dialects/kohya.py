@@ -26,7 +26,11 @@ from weightsmith.weights.interop.adapters.dialects.parts import (
     change_from,
     rank_for_alpha,
 )
-from weightsmith.weights.interop.adapters.diffusion_names import has_original_name, split_component
+from weightsmith.weights.interop.adapters.diffusion_names import (
+    DENOISERS,
+    has_original_name,
+    split_component,
+)
 from weightsmith.weights.interop.adapters.factors import reshaped, scaled
 from weightsmith.weights.tensor.arrays import ArrayTensor
 
@@ -48,6 +52,11 @@ def recognises(names: Collection[str]) -> bool:
     return any(map(_MODULE.fullmatch, names))
 
 
+def is_of_wrapper(adapter: Adapter) -> bool:
+    """Whether LyCORIS wrote it without kohya's scripts. It then looks for its own names only."""
+    return bool(adapter.stored) and all(key.startswith("lycoris_") for key in adapter.stored)
+
+
 def read(stored: Checkpoint) -> Adapter:
     changes: dict[str, Change] = {}
     for key, parts in by_module(stored).items():
@@ -57,6 +66,11 @@ def read(stored: Checkpoint) -> Adapter:
         if module in changes:
             raise InputError(f"It changes {module} twice, under two names.")
         changes[module] = change_from(key, parts)
+        if changes[module].scale == 0:
+            raise InputError(
+                f"The alpha of {key} is 0, which kohya and LyCORIS take for the rank, and ComfyUI "
+                "for no change. Set it to the rank, or remove that layer."
+            )
     return Adapter(changes, stored, dialect="kohya")
 
 
@@ -67,6 +81,8 @@ def write(adapter: Adapter) -> Checkpoint:
     # The first text encoder has a number in all models since Stable Diffusion 2.
     if any(has_original_name(x) or x.startswith("text_encoder_") for x in adapter.changes):
         prefixes["text_encoder"] = "lora_te1"
+    if is_of_wrapper(adapter):
+        prefixes |= dict.fromkeys(DENOISERS, "lycoris")
     tensors, keys = Parts(), dict[str, str]()
     for module, change in adapter.changes.items():
         component, inner = split_component(module)
@@ -87,10 +103,8 @@ def write(adapter: Adapter) -> Checkpoint:
 def _parts(change: Change) -> Parts:
     if isinstance(change, LowRank):
         change = change.as_embedding(False)
-        if change.scale == 0:  # kohya takes an alpha of 0 for the rank
-            change = change.with_scale(1)
     parts, rank = _factors(change), rank_for_alpha(change)
-    if rank is not None:
+    if rank is not None and change.scale:  # kohya takes an alpha of 0 for the rank
         parts["alpha"] = ArrayTensor(np.array(change.scale * rank, np.float32))
     else:
         first = next(iter(parts))

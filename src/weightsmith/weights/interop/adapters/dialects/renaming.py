@@ -5,15 +5,19 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
-from weightsmith.diagnostics.errors import InputError, listing
+from weightsmith.diagnostics.errors import InputError, WeightsmithNote, listing, warn
 from weightsmith.weights.checkpoint import Checkpoint
 from weightsmith.weights.interop.adapters.adapter import Adapter
 from weightsmith.weights.interop.adapters.changes import Change
+from weightsmith.weights.interop.adapters.dialects.kohya import is_of_wrapper
 from weightsmith.weights.interop.adapters.dialects.kohya_names import with_dots
 from weightsmith.weights.interop.adapters.diffusion_names import (
     blocks_per_level,
+    has_diffusers_unet_name,
     has_original_name,
     in_diffusers_names,
+    in_original_unet_names,
+    is_of_sdxl,
     split_component,
 )
 from weightsmith.weights.interop.adapters.experts import placed_experts
@@ -23,11 +27,7 @@ from weightsmith.weights.interop.adapters.placing import placed_on
 
 def renamed_for(dialect: str, adapter: Adapter, base: Checkpoint | None) -> Adapter:
     if dialect == "kohya":
-        if base is None:
-            return adapter
-        # Its block names stay: kohya's do not follow the layout of the base's files.
-        changes, _ = placed_experts(base, adapter)
-        return replace(adapter, changes=_as_found(changes, base))
+        return replace(adapter, changes=_in_kohya_names(adapter, base))
     is_of_peft = adapter.dialect == "peft" and not any("/" in module for module in adapter.changes)
     if dialect == "peft" and is_of_peft and (base is None or base.config is not None):
         return adapter
@@ -42,6 +42,29 @@ def renamed_for(dialect: str, adapter: Adapter, base: Checkpoint | None) -> Adap
         live = live_names([f"{module}.weight" for module in changes], base.config or {})
         changes = {live[f"{module}.weight"][:-7]: change for module, change in changes.items()}
     return replace(adapter, changes=changes)
+
+
+def _in_kohya_names(adapter: Adapter, base: Checkpoint | None) -> Mapping[str, Change]:
+    """kohya's scripts have diffusers' names for Stable Diffusion, and the original ones for SDXL.
+
+    That does not depend on the layout of the base's files.
+    """
+    changes = adapter.changes
+    if base is not None:
+        changes = _as_found(placed_experts(base, adapter)[0], base)
+    needs_renaming = any(map(has_diffusers_unet_name, changes)) and not is_of_wrapper(adapter)
+    if not needs_renaming or not is_of_sdxl([*changes, *(base or ())]):
+        return changes
+    if renamed := in_original_unet_names(changes, base or ()):
+        return renamed
+    if base is None:
+        warn(
+            f"{adapter.name} keeps diffusers' names for its blocks, as it does not show the layout "
+            "of its UNet. To get the original names, which kohya's scripts use for SDXL, convert "
+            "it with --base.",
+            WeightsmithNote,
+        )
+    return changes
 
 
 def _in_base_names(adapter: Adapter, base: Checkpoint | None) -> dict[str, Change]:
