@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 import shutil
 from pathlib import Path
 
@@ -24,6 +25,7 @@ from weightsmith.merging.methods.method import needs_of
 from weightsmith.merging.recipe.schema import Recipe
 from weightsmith.weights.interop.adapters.factoring import joined
 from weightsmith.weights.io import hub
+from weightsmith.weights.loading import load_adapter
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::weightsmith.diagnostics.errors.WeightsmithNote", "ignore::UserWarning:peft"
@@ -446,3 +448,40 @@ def test_a_gguf_adapter_runs_in_llama_cpp(tmp_path):
     model = ws.load(path).save(tmp_path / "base.gguf", fsync=False)
     expected = logits(ws.merge(how).load_into(copy.deepcopy(base)))[0]
     np.testing.assert_allclose(llama_cpp.logits(model, IDS[0].tolist(), lora), expected, atol=2e-3)
+
+
+def products(path):
+    changes = load_adapter(path).changes
+    return {name: x.scale * x.delta().numpy().astype(np.float64) for name, x in changes.items()}
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize(("method", "rank"), [("linear", None), ("linear", 4), ("ties", 24)])
+def test_the_error_counts_the_rounding_of_the_factors(files, tmp_path, dtype, method, rank):
+    how = recipe(method, files[1:], [1, 2])
+    exact = products(merge_adapter(how, max_error=0).save(tmp_path / "exact", fsync=False))
+    result = merge_adapter({**how, "dtype": dtype}, rank=rank)
+    ours = products(result.save(tmp_path / "out", fsync=False))
+    missed = math.hypot(*(np.linalg.norm(ours[name] - x) for name, x in exact.items()))
+    error = missed / math.hypot(*map(np.linalg.norm, exact.values()))
+    assert result.error == pytest.approx(error, rel=0.02)
+    assert f"rounding the factors to {dtype}" in "".join(result.summary(tmp_path / "out"))
+
+
+def test_an_allowed_error_leaves_room_for_rounding(files):
+    how = recipe("linear", files[1:], [1, 2])
+    barely = max(merge_adapter(how, rank=4).errors.values()) * (1 + 1e-6)
+    result = merge_adapter({**how, "dtype": "bfloat16"}, max_error=barely)
+    assert max(result.errors.values()) <= barely
+    with pytest.warns(WeightsmithWarning, match="bfloat16 alone gives an error above 0.0001"):
+        merge_adapter({**how, "dtype": "bfloat16"}, max_error=1e-4)
+
+
+def test_the_error_counts_the_type_of_a_gguf_adapter(tmp_path, capsys):
+    base = tiny.llama(hidden_size=64, num_hidden_layers=1)
+    adapter = trained(tmp_path / "a", 1, base, tiny.saved(base, tmp_path / "base"))
+    (path := tmp_path / "recipe.yml").write_text(json.dumps(recipe("passthrough", [adapter])))
+    command = ["merge", str(path), str(tmp_path / "x.gguf"), "--adapter", "--quantize"]
+    assert main([*command, "Q8_0"]) == 2
+    assert main([*command, "bf16"]) == 0
+    assert "all of it from rounding the factors to bfloat16" in capsys.readouterr().out

@@ -51,6 +51,8 @@ def run(options: argparse.Namespace, overrides: dict[str, Any]) -> list[str]:
         if value is not None:
             raise InputError(f"{flag} is for whole models. Leave it out, or leave out --adapter.")
     check_destination(options.out, options.dialect, options.quantize)
+    if options.quantize is not None:  # so that the error counts the rounding
+        overrides = {**overrides, "out_dtype": _type_of_factors(options.quantize)}
     plan = plan_adapter(
         options.recipe,
         Accuracy(options.rank, options.max_error),
@@ -76,3 +78,14 @@ def run(options: argparse.Namespace, overrides: dict[str, Any]) -> list[str]:
     )
     show(result.summary(options.out))  # the error is printed even in a quiet run
     return []
+
+
+def _type_of_factors(quantize: str) -> str:
+    from weightsmith.weights.gguf.mixes import parse_mix
+
+    mix = parse_mix(quantize, None)
+    if mix.is_quantised:
+        raise InputError(
+            f"An adapter's factors are too narrow for {mix}. Write them as F32, F16 or BF16."
+        )
+    return str(mix.usual.dtype)

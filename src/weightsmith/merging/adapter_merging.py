@@ -19,7 +19,7 @@ from weightsmith.merging.adapters.differences import DEFAULT_RANK, Accuracy, Fac
 from weightsmith.merging.adapters.inputs import RecipeInputs
 from weightsmith.merging.adapters.linearity import is_linear
 from weightsmith.merging.adapters.needs import needs_of_weights
-from weightsmith.merging.adapters.result import Extraction, checked_dialect
+from weightsmith.merging.adapters.result import Extraction
 from weightsmith.merging.adapters.routes import Router
 from weightsmith.merging.extraction import extract
 from weightsmith.merging.planning.plan import Plan
@@ -27,7 +27,7 @@ from weightsmith.merging.preview import stage_tables
 from weightsmith.merging.recipe.reading import recipe_documents
 from weightsmith.weights.checkpoint import Checkpoint
 from weightsmith.weights.interop.adapters.changes import LowRank
-from weightsmith.weights.interop.adapters.dialects import DIALECTS
+from weightsmith.weights.interop.adapters.dialects import DIALECTS, checked_dialect
 from weightsmith.weights.io.formats.metadata import combined
 
 RecipeSource = str | os.PathLike[str] | Mapping[str, Any]
@@ -101,7 +101,7 @@ class AdapterPlan:
         changes = [x for adapter in self.inputs.distinct_adapters for x in adapter.changes.values()]
         is_plain = all(isinstance(change, LowRank) for change in changes)
         if self._is_exact and not is_plain and self.accuracy == Accuracy():
-            return Accuracy(max_error=_FLOAT32_ERROR)
+            return Accuracy(max_error=_FLOAT32_ERROR, is_implied=True)
         return self.accuracy
 
     def _rank_in_words(self) -> str:
@@ -112,7 +112,7 @@ class AdapterPlan:
         if rank is not None:
             limits.append(f"at most {rank}")
         if not limits and self._is_exact:
-            return "each layer's true rank, so the adapter is exact"
+            return "each layer's true rank, so the adapter is exact but for rounding"
         return ", and ".join(limits) or f"{DEFAULT_RANK}, or the true rank of a sum of LoRAs"
 
 

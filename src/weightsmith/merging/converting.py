@@ -7,12 +7,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from weightsmith.config.paths import local_path
 from weightsmith.diagnostics.errors import InputError, listing
 from weightsmith.merging.architecture.layers import in_layer
 from weightsmith.weights.checkpoint import Checkpoint
 from weightsmith.weights.io.formats.side_files import belongs_to_tokenizer, vocabulary_files
 from weightsmith.weights.io.writer import check_name
-from weightsmith.weights.loading import ModelLoader, is_adapter, load, load_adapter
+from weightsmith.weights.loading import ModelLoader, load, load_adapter
 from weightsmith.weights.naming import match_names
 
 if TYPE_CHECKING:
@@ -40,22 +41,27 @@ def convert(
 def converted(source: Any, out: Path, dialect: str | None, base: Any) -> Checkpoint:
     """What is to be saved as `out`."""
     check_name(out)
-    if is_adapter(source):
+    if isinstance(source, os.PathLike) and local_path(os.fspath(source)):
+        source = os.fspath(source)
+    loader, is_named = ModelLoader(), isinstance(source, str)
+    if is_named and loader.names_adapter(source):
         return _converted_adapter(source, out, dialect, base)
     if dialect is not None:
         raise InputError("Only an adapter has a dialect, and this is a model. Leave --dialect out.")
-    model = load(source)
+    # The loader has read the headers already.
+    model = loader.load(source) if is_named else load(source)
     if base is None:
         return model
     return _with_files_of(model, _lender(base))
 
 
 def _converted_adapter(source: Any, out: Path, dialect: str | None, base: Any) -> Checkpoint:
-    from weightsmith.weights.interop.adapters.dialects import written
+    from weightsmith.merging.adapters.result import is_one_file
+    from weightsmith.weights.interop.adapters.dialects import checked_dialect, written
 
     model = None if base is None else _lender(base)
-    adapter, suffix = load_adapter(source, model), out.suffix.lower()
-    if suffix == ".gguf":
+    adapter, dialect = load_adapter(source, model), checked_dialect(dialect)
+    if is_one_file(out, ".gguf"):
         if dialect is not None:
             raise InputError("A GGUF adapter has no dialect. Leave --dialect out.")
         dialect = "peft"  # the GGUF writer starts from peft's names
@@ -63,7 +69,7 @@ def _converted_adapter(source: Any, out: Path, dialect: str | None, base: Any) -
             model = _own_base(adapter)
     # A base without weights lends only its config.
     with_weights = model or None
-    one_file = suffix == ".safetensors"
+    one_file = is_one_file(out, ".safetensors")
     result = written(adapter, dialect or adapter.dialect, with_weights, one_file=one_file)
     return replace(result, under=model)
 

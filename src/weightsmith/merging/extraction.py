@@ -24,7 +24,7 @@ from weightsmith.merging.adapters.differences import (
     Progress,
     for_each_tensor,
 )
-from weightsmith.merging.adapters.result import Extraction, checked_dialect
+from weightsmith.merging.adapters.result import Extraction
 from weightsmith.merging.adapters.terms import is_one, sum_of, terms_of
 from weightsmith.merging.architecture.configs import clashes
 from weightsmith.merging.architecture.model import Model
@@ -35,6 +35,7 @@ from weightsmith.weights.engine.expressions import Expression
 from weightsmith.weights.engine.statistics import dots
 from weightsmith.weights.engine.steps import unrounded
 from weightsmith.weights.interop.adapters.changes import LowRank
+from weightsmith.weights.interop.adapters.dialects import checked_dialect
 from weightsmith.weights.interop.adapters.exporting import (
     as_adapter,
     as_diffusion_adapter,

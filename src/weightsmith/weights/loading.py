@@ -74,11 +74,7 @@ def load_adapter(source: str | os.PathLike[str], base: Checkpoint | None = None)
 
 def is_adapter(source: Any) -> bool:
     """Whether this names an adapter alone, and not a model or `base+adapter`."""
-    if not isinstance(source, str | os.PathLike):
-        return False
-    loader = ModelLoader()
-    model, lora = loader.split(os.fspath(source))
-    return lora is None and loader.is_adapter(model)
+    return isinstance(source, str | os.PathLike) and ModelLoader().names_adapter(os.fspath(source))
 
 
 def _refuse_live_adapters(model: Any) -> None:
@@ -106,6 +102,7 @@ class ModelLoader:
         self.named = dict(self.given)  # these win over paths
         self._beside = beside
         self._loaded: dict[Hashable, Checkpoint] = {}
+        self._stored: dict[Location, Checkpoint] = {}
         self._adapters: dict[Location, Adapter] = {}
         self._mixed_repositories: dict[Location, str] = {}  # the model's file beside an adapter
         self._awaiting_base: set[tuple[Location, ...]] = set()
@@ -166,7 +163,7 @@ class ModelLoader:
         if path and has_adapter_files(path):
             return self._on_own_base(location)
         if path:
-            stored = open_stored(location, self._beside)
+            stored = self._open_stored(location)
             if stored.config is None and any(map(is_factor, stored)):
                 return self._on_own_base(location)
             return self._usable(stored.locations, stored)
@@ -180,6 +177,12 @@ class ModelLoader:
             self._mixed_repositories[location] = file
         return self._usable(stored.locations, stored)
 
+    def _open_stored(self, location: Location) -> Checkpoint:
+        """To tell an adapter from a model, its headers are read. They are not read again."""
+        if location not in self._stored:
+            self._stored[location] = open_stored(location, self._beside)
+        return self._stored[location]
+
     def _usable(self, key: Hashable, checkpoint: Checkpoint) -> Checkpoint:
         if key not in self._loaded:
             for name in checkpoint:
@@ -191,6 +194,10 @@ class ModelLoader:
                     )
             self._loaded[key] = dequantized(checkpoint)
         return self._loaded[key]
+
+    def names_adapter(self, text: str) -> bool:
+        model, lora = self.split(text)
+        return lora is None and self.is_adapter(model)
 
     def is_adapter(self, location: Location) -> bool:
         if location.name in self.named:
@@ -205,7 +212,7 @@ class ModelLoader:
                 return is_adapter_file(path)
             if is_model_folder(path):
                 return False
-            stored = open_stored(location, self._beside)
+            stored = self._open_stored(location)
             return stored.config is None and any(map(is_factor, stored))
         folder = open_hub_folder(location)
         return is_diffusers_adapter(folder.names) or holds_adapter(read_folder(folder))

@@ -51,7 +51,7 @@ def _card(plan: Plan, base: Checkpoint, result: Extraction) -> str:
     target = "its inputs' base"
     if base.locations:
         target = mention(base.locations[0])
-    accuracy = "It is exact, up to the rounding of its factors."
+    accuracy = "It is exact, up to float32 rounding."
     if result.error:
         accuracy = f"It misses {result.error:.3g} of the merge's change to the base."
     lines = "".join(f"- {mention(location)}\n" for location in _inputs(plan, base))

@@ -16,7 +16,7 @@ from weightsmith.merging.planning.plan import Plan
 from weightsmith.runtime.fs.json_files import write_json
 from weightsmith.weights.checkpoint import Checkpoint
 from weightsmith.weights.engine.engine import running
-from weightsmith.weights.engine.steps import rounded, unrounded
+from weightsmith.weights.engine.steps import unrounded
 from weightsmith.weights.interop.adapters.adapter import BASE_KEY, LABELS, Adapter
 from weightsmith.weights.interop.adapters.changes import Change, LowRank
 from weightsmith.weights.interop.adapters.diffusion_names import (
@@ -31,7 +31,6 @@ from weightsmith.weights.interop.adapters.side_files import files_for_adapter
 from weightsmith.weights.io.formats.metadata import combined
 from weightsmith.weights.io.formats.side_files import Json
 from weightsmith.weights.signatures import BaseSignature
-from weightsmith.weights.tensor.dtypes import DType
 from weightsmith.weights.tensor.lazy import LazyTensor, ancestry
 
 # What tells peft which model to build. The rest of a config is about the factors, or training.
@@ -84,8 +83,8 @@ class Combination:
         factorer.warn_of_misses(layers)
         first, changes = self._adapters[0], self._changes(layers)
         with running():
-            overwritten = {name: self._whole(name, factorer.dtype) for name in first.overwritten}
-            copies = {name: self._whole(name, factorer.dtype) for name in first.copies}
+            overwritten = {name: self._whole(name) for name in first.overwritten}
+            copies = {name: self._whole(name) for name in first.copies}
         settings, signature = self._of_the_base()
         adapter = Adapter(
             changes,
@@ -181,12 +180,13 @@ class Combination:
             tensors, files=files, name=model.name, inputs=model.inputs, metadata=metadata
         )
 
-    def _whole(self, name: str, dtype: DType | None) -> LazyTensor:
-        """Factors on the same weight stay apart from it, as they are in the inputs."""
+    def _whole(self, name: str) -> LazyTensor:
+        """Factors on the same weight stay apart from it, as they are in the inputs.
+
+        It is never rounded to 16 bits, which would take much of its change away.
+        """
         total = sum_of({x: w for x, w in self._terms(name).items() if self._is_whole(x)})
-        if dtype is None:
-            return unrounded(total)
-        return rounded(total, dtype)
+        return unrounded(total)
 
     def _is_whole(self, x: LazyTensor) -> bool:
         return x in self._of_base or x in self._held_whole

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -22,6 +23,7 @@ from weightsmith.weights.interop.adapters.factoring import (
     factorize,
     joined,
     joining_bytes,
+    rounding_error,
     workspace_bytes,
 )
 from weightsmith.weights.interop.adapters.factors import as_matrix
@@ -42,6 +44,7 @@ class Accuracy:
 
     rank: int | None = None
     max_error: float | None = None  # of each layer, relative to the norm of its change
+    is_implied: bool = False  # whether the user did not ask for it
 
     def __post_init__(self) -> None:
         rank, error = self.rank, self.max_error
@@ -65,6 +68,7 @@ class Factored(NamedTuple):
     b: LazyTensor  # [outputs, rank]
     norm: float
     residual: float
+    rounding: float  # the part of the residual that comes from the factors' type
 
 
 class Factorer:
@@ -72,7 +76,7 @@ class Factorer:
 
     def __init__(self, accuracy: Accuracy, dtype: DType | None = None) -> None:
         self.accuracy = accuracy
-        self.dtype = dtype  # that the recipe asks for
+        self._dtype = dtype or DType.float32
         self._spill = SpillFile()
         self._in_use = 0  # bytes
         self._freed = threading.Condition()
@@ -88,10 +92,16 @@ class Factorer:
 
     def warn_of_misses(self, layers: Mapping[str, Factored]) -> None:
         rank, error = self.accuracy.rank, self.accuracy.max_error
-        if rank is None or error is None:
+        if error is None:
             return
+        too_coarse = [name for name, x in layers.items() if x.rounding > error * x.norm]
         missed = [name for name, x in layers.items() if x.residual > error * x.norm]
-        if missed:
+        if too_coarse and not self.accuracy.is_implied:
+            warn(
+                f"Rounding the factors to {self._dtype} alone gives an error above {error:g} in "
+                f"{counted(len(too_coarse), 'layer')}. Write them as float32."
+            )
+        elif missed and rank is not None:
             warn(
                 f"Rank {rank} is too low for an error of {error:g} in "
                 f"{counted(len(missed), 'layer')}: {listing(missed, 3)}. Raise the rank, or leave "
@@ -137,7 +147,14 @@ class Factorer:
         yield highest, True
 
     def _allowed(self, found: LowRankFactors) -> float:
-        return (self.accuracy.max_error or 0) * found.norm
+        """What the factors may miss before they are rounded."""
+        if not self.accuracy.max_error:
+            return 0
+        allowed = self.accuracy.max_error * found.norm
+        rounding = rounding_error(found, self._dtype)
+        if rounding >= allowed:  # no rank makes up for that
+            return allowed
+        return math.sqrt(allowed**2 - rounding**2)
 
     def _trimmed(self, found: LowRankFactors) -> LowRankFactors:
         if self.accuracy.max_error is None:
@@ -145,9 +162,11 @@ class Factorer:
         return found.cut_to(found.rank_for(self._allowed(found)))
 
     def _kept(self, found: LowRankFactors, a: Array, b: Array) -> Factored:
-        dtype = self.dtype or DType.float32
-        kept = [self._spill.keep(rounded(ArrayTensor(x), dtype)) for x in (a, b)]
-        return Factored(kept[0], kept[1], found.norm, found.residual)
+        # What a rank misses lies outside the factors' span, so the two errors add as squares.
+        rounding = rounding_error(found, self._dtype)
+        kept = [self._spill.keep(rounded(ArrayTensor(x), self._dtype)) for x in (a, b)]
+        residual = math.hypot(found.residual, rounding)
+        return Factored(kept[0], kept[1], found.norm, residual, rounding)
 
     @contextmanager
     def _room(self, count: int, purpose: str) -> Iterator[None]:

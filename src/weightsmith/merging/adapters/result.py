@@ -10,27 +10,17 @@ from functools import cached_property
 from pathlib import Path
 
 from weightsmith.config.sizes import format_size
-from weightsmith.diagnostics.errors import InputError, counted, listing, suggestion
+from weightsmith.diagnostics.errors import InputError, counted, listing
 from weightsmith.merging.adapters.differences import Factored
 from weightsmith.weights.checkpoint import Checkpoint
 from weightsmith.weights.interop.adapters.adapter import Adapter
-from weightsmith.weights.interop.adapters.dialects import DIALECTS, written
+from weightsmith.weights.interop.adapters.dialects import written
 from weightsmith.weights.io.formats.format import OutputOptions
 from weightsmith.weights.io.formats.metadata import Metadata
 from weightsmith.weights.io.output.record import MergeRecord
 from weightsmith.weights.io.writer import check_name
-from weightsmith.weights.tensor.dtypes import DType
 
 _WORST_SHOWN = 5
-
-
-def checked_dialect(name: str | None) -> str | None:
-    if name is None:
-        return None
-    if str(name).lower() not in DIALECTS:
-        hint = suggestion(str(name), DIALECTS) or f" There are: {', '.join(DIALECTS)}."
-        raise InputError(f"There is no dialect {name}.{hint}")
-    return name.lower()
 
 
 def usual_dialect(modules: Iterable[str]) -> str:
@@ -124,11 +114,14 @@ class Extraction:
             lines.append(f"Stored in full: {listing(self.whole, 3)}.")
         if self.left_out:
             lines.append(f"Left out, and counted in the error: {listing(self.left_out, 3)}.")
-        dtypes = {x.a.dtype for x in self.layers.values()}
-        if narrow := dtypes & {DType.float16, DType.bfloat16}:
-            lines.append(f"The factors were then rounded to {narrow.pop()}, as the recipe asks.")
         if not self.error:
             return [*lines, "Relative error left: 0. The factors are exact."]
+        layers = self.layers.values()
+        cause = f"rounding the factors to {next(iter(layers)).a.dtype}"
+        if not self.left_out and all(x.residual == x.rounding for x in layers):
+            return [*lines, f"Relative error left: {self.error:.3g}, all of it from {cause}."]
+        if any(x.rounding for x in layers):
+            lines.append(f"The error counts what is lost by {cause}.")
         lines.append(f"Relative error left: {self.error:.3g} of the difference. The worst layers:")
         worst = list(self.errors.items())[:_WORST_SHOWN]
         return lines + [f"  {error:<9.3g} {name}" for name, error in worst]

@@ -8,11 +8,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from weightsmith.diagnostics.errors import InputError
 from weightsmith.weights.engine.engine import current_engine
 from weightsmith.weights.engine.steps import rounded
 from weightsmith.weights.engine.sweeps import split
 from weightsmith.weights.interop.adapters.factors import as_matrix
-from weightsmith.weights.tensor.dtypes import Array, DType
+from weightsmith.weights.tensor.dtypes import Array, DType, decode, encode
 from weightsmith.weights.tensor.lazy import LazyTensor, Shape
 
 _BLOCK = 1 << 19  # elements; fixed, as the order of the sums must not depend on the limits
@@ -118,6 +119,33 @@ def joined(products: Sequence[tuple[float, Array, Array]]) -> LowRankFactors | N
     left = _times(lefts, weights[:, None] * (of_right.T @ vt[:rank].T) / roots)
     right = _times(rights, of_left.T @ u[:, :rank] / roots)
     return LowRankFactors(left, right.T, values[:rank] ** 2, 0.0)
+
+
+def rounding_error(factors: LowRankFactors, dtype: DType) -> float:
+    """The norm of what the product changes by, when both factors are rounded to this type.
+
+    With errors `dl` and `dr`, that is `dl @ (right + dr) + left @ dr`. It is again a product of two
+    narrow matrices, whose norm follows from their Gram matrices.
+    """
+    if dtype.itemsize >= 4:
+        return 0.0
+    of_left, of_right = np.zeros((2, 2 * factors.rank, 2 * factors.rank))
+    for block, error in _with_errors(factors.left, dtype):
+        both = np.concatenate([error, block], axis=1)
+        of_left += both.T @ both
+    for block, error in _with_errors(factors.right.T, dtype):
+        both = np.concatenate([block + error, error], axis=1)
+        of_right += both.T @ both
+    return math.sqrt(max(0, np.vdot(of_left, of_right)))
+
+
+def _with_errors(factor: Array, dtype: DType) -> Iterator[tuple[Array, Array]]:
+    for span in split(range(len(factor)), max(1, _BLOCK // (8 * factor.shape[1]))):
+        block = factor[span.start : span.stop].astype(np.float64)
+        stored = decode(encode(block.reshape(-1), dtype), dtype)
+        if not np.isfinite(stored).all():
+            raise InputError(f"Its factors are too large for {dtype}. Use bfloat16 or float32.")
+        yield block, stored.reshape(block.shape) - block
 
 
 def _rows_of(parts: Sequence[Array]) -> Iterator[tuple[slice, Array]]:

@@ -63,6 +63,18 @@ def _read(stored: Checkpoint, settings: Json | None) -> Adapter:
     )
 
 
+def checked_dialect(name: str | None) -> str | None:
+    """The dialect that a user names, in any case."""
+    if name is None:
+        return None
+    if str(name).lower() not in DIALECTS:
+        raise InputError(
+            f"There is no dialect {name!r:.40}.{suggestion(str(name), DIALECTS)} The dialects are "
+            f"{listing(DIALECTS)}."
+        )
+    return name.lower()
+
+
 def written(
     adapter: Adapter, dialect: str, base: Checkpoint | None = None, *, one_file: bool = False
 ) -> Checkpoint:
@@ -70,11 +82,6 @@ def written(
 
     The `base` settles names that the adapter leaves open, and the adapter must fit it.
     """
-    if dialect not in DIALECTS:
-        raise InputError(
-            f"There is no dialect {dialect!r:.40}.{suggestion(str(dialect), DIALECTS)} The "
-            f"dialects are {listing(DIALECTS)}."
-        )
     if base is not None:
         apply_adapter(base, adapter)  # computes nothing, and refuses what does not fit
         if not adapter.settings.get(BASE_KEY) and len(base.locations) == 1:
