@@ -169,9 +169,7 @@ def test_a_whole_snapshot_without_a_tokenizer_is_saved_offline(llamas, tmp_path,
     torch.testing.assert_close(tiny.tensors_in(out), tiny.tensors_in(llamas[0]))
 
 
-@pytest.mark.parametrize(
-    "name", ["x.gguf", "x.PT", "x.Q4_K_M.GGUF", "x.onnx", "x.npz", "x.Safetensors"]
-)
+@pytest.mark.parametrize("name", ["x.PT", "x.onnx", "x.npz"])
 def test_the_name_of_a_file_is_refused(llamas, tmp_path, name):
     for save in ws.load(llamas[0]).save, lambda out: ws.ModelPool(llamas[0]).save("base", out):
         with pytest.raises(ws.InputError, match="saved as a folder"):

@@ -160,4 +160,4 @@ def test_nonfinite_results(value, factor, folder):
 
 def test_a_file_name_is_not_made_a_folder(llamas, tmp_path):
     with pytest.raises(ws.InputError, match="saved as a folder"):
-        ws.load(llamas[0]).save(tmp_path / "merged.safetensors")
+        ws.load(llamas[0]).save(tmp_path / "merged.ckpt")

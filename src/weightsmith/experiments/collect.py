@@ -8,7 +8,7 @@ from typing import Any
 
 from weightsmith.config.names import EXPERTS
 from weightsmith.experiments.evidence import evidence_in
-from weightsmith.experiments.exports import Export, ScoreExport
+from weightsmith.experiments.exports import ScoreExport, WriteExport
 from weightsmith.experiments.reading import Experiment
 from weightsmith.experiments.run import Failure, StageOutputs
 from weightsmith.experiments.stages import (
@@ -27,7 +27,7 @@ def collect(
     experiment: Experiment, outputs: StageOutputs, flags: Iterable[Flag], check_seconds: float
 ) -> Results:
     """`flags` are the warnings about merges, from checking them and from making them."""
-    evidence, written = evidence_in(outputs), outputs.of(Export)
+    evidence, written = evidence_in(outputs), outputs.of(WriteExport)
     for name, scores in outputs.of(ScoreExport).items():
         evidence.reported[written[name].row] = scores.reported
         evidence.exports[written[name].row] = written[name].facts

@@ -77,7 +77,7 @@ class Exported(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Export(Stage[Exported]):
+class WriteExport(Stage[Exported]):
     """Write one merge in one format, under `exports/`."""
 
     settings: ExportSettings
@@ -141,7 +141,7 @@ class ScoreExport(Stage[RowScores]):
     done_on_cluster = "Wrote and scored"
 
     def run(self, workspace: Workspace, upstream: StageOutputs) -> StageOutput[RowScores]:
-        row, facts = upstream.of(Export)[self.name]
+        row, facts = upstream.of(WriteExport)[self.name]
         place = Location(str(workspace.folder.path / facts.path))
         if facts.format == "adapter":
             model = ModelLoader().load(workspace.inputs[BASE], place)

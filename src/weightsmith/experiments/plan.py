@@ -8,7 +8,7 @@ from typing import Any
 from weightsmith.config.names import BASE, EXPERTS
 from weightsmith.experiments.checks import check
 from weightsmith.experiments.export_settings import EXPORTS, ExportSettings
-from weightsmith.experiments.exports import ChooseBest, Export, ScoreExport, check_exports
+from weightsmith.experiments.exports import ChooseBest, ScoreExport, WriteExport, check_exports
 from weightsmith.experiments.run import Stage
 from weightsmith.experiments.stages import (
     CompareExperts,
@@ -93,6 +93,6 @@ def _export_stages(
         earlier += (stages[0],)
     for settings in exports:
         name = f"{EXPORTS}/{settings.file_name(settings.merge or 'best')}"
-        export = Export(name, needs=earlier, settings=settings)
+        export = WriteExport(name, needs=earlier, settings=settings)
         stages += [export, ScoreExport(name, needs=(*shared, export))]
     return stages

@@ -11,14 +11,14 @@ from weightsmith.diagnostics.errors import InputError, listing, warn, with_place
 from weightsmith.weights.checkpoint import Checkpoint
 from weightsmith.weights.comparing import equal
 from weightsmith.weights.gguf.adapters import ALPHA, A, B, matrix_slots, modules_of
-from weightsmith.weights.gguf.arranging import Stack, arranged
+from weightsmith.weights.gguf.arranging import ExpertStack, arranged
 from weightsmith.weights.gguf.configs import CONFIG_KEY, config_text
 from weightsmith.weights.gguf.layout import file_layout
 from weightsmith.weights.gguf.lineage import lineage_metadata
 from weightsmith.weights.gguf.mixes import parse_mix
 from weightsmith.weights.gguf.modelfile import modelfile
 from weightsmith.weights.gguf.settings import Settings, settings_of
-from weightsmith.weights.gguf.slots import EMBEDDING, HEAD, Slot
+from weightsmith.weights.gguf.slots import EMBEDDING, HEAD, TensorSlot
 from weightsmith.weights.gguf.tensors import Tensors, text_name
 from weightsmith.weights.interop.adapters.adapter import Adapter
 from weightsmith.weights.interop.adapters.changes import LowRank
@@ -135,7 +135,9 @@ def _factors(settings: Settings, loras: Mapping[str, LowRank]) -> tuple[float, T
     return alpha, tensors
 
 
-def _check_fit(settings: Settings, slot: Slot, modules: list[str], loras: list[LowRank]) -> None:
+def _check_fit(
+    settings: Settings, slot: TensorSlot, modules: list[str], loras: list[LowRank]
+) -> None:
     if slot.name in (EMBEDDING, HEAD) and settings.is_tied:
         raise InputError(
             f"It changes {modules[0]}, and llama.cpp cannot adapt an embedding that is tied to "
@@ -154,11 +156,13 @@ def _check_fit(settings: Settings, slot: Slot, modules: list[str], loras: list[L
             )
 
 
-def _pair(slot: Slot, loras: Sequence[LowRank]) -> tuple[LazyTensor, LazyTensor]:
+def _pair(slot: TensorSlot, loras: Sequence[LowRank]) -> tuple[LazyTensor, LazyTensor]:
     if slot.name == EMBEDDING:  # llama.cpp looks a token up among the rows of A
         lora = loras[0].as_embedding(True)
         return Transposed(lora.a), lora.b
     if len(slot.shape) < 3:
         return loras[0].a, arranged(slot, [loras[0].b])
     b = [lora.b for lora in loras]
-    return Stack([lora.a for lora in loras]), arranged(slot, b if slot.is_stack else [Stack(b)])
+    return ExpertStack([lora.a for lora in loras]), arranged(
+        slot, b if slot.is_stack else [ExpertStack(b)]
+    )

@@ -22,9 +22,9 @@ from weightsmith.weights.gguf.arranging import matrices, restored
 from weightsmith.weights.gguf.configs import kept_config
 from weightsmith.weights.gguf.container import Metadata
 from weightsmith.weights.gguf.lineage import first_base
-from weightsmith.weights.gguf.parts import Stored, holds_adapter, read_stored
+from weightsmith.weights.gguf.parts import GgufSource, holds_adapter, read_stored
 from weightsmith.weights.gguf.settings import Settings, settings_of
-from weightsmith.weights.gguf.slots import EMBEDDING, Slot, slots_of
+from weightsmith.weights.gguf.slots import EMBEDDING, TensorSlot, slots_of
 from weightsmith.weights.gguf.tensors import Tensors
 from weightsmith.weights.interop.adapters.adapter import BASE_KEY, Adapter
 from weightsmith.weights.interop.adapters.changes import LowRank
@@ -38,7 +38,7 @@ A, B = ".lora_a", ".lora_b"
 ALPHA = "adapter.lora.alpha"
 
 
-def modules_of(slot: Slot) -> list[str]:
+def modules_of(slot: TensorSlot) -> list[str]:
     """An adapter's names for what the slot holds: one, or one for each expert."""
     modules = [source.removesuffix(".weight") for source in slot.sources]
     if len(slot.source_shape) == 3:
@@ -46,11 +46,11 @@ def modules_of(slot: Slot) -> list[str]:
     return modules
 
 
-def matrix_slots(settings: Settings, fused_experts: bool) -> list[Slot]:
+def matrix_slots(settings: Settings, fused_experts: bool) -> list[TensorSlot]:
     return [slot for slot in slots_of(settings, True, fused_experts) if len(slot.source_shape) > 1]
 
 
-def read_adapter(file: File, stored: Stored, base: Checkpoint | None = None) -> Adapter:
+def read_adapter(file: File, stored: GgufSource, base: Checkpoint | None = None) -> Adapter:
     """Without a `base`, the file itself must tell the base's config."""
     try:
         settings = settings_of(_base_config(stored.metadata, base))
@@ -82,7 +82,7 @@ def _base_config(metadata: Metadata, base: Checkpoint | None) -> Json:
     return config
 
 
-def _changes(settings: Settings, stored: Stored) -> dict[str, LowRank]:
+def _changes(settings: Settings, stored: GgufSource) -> dict[str, LowRank]:
     alpha = _alpha(settings, stored.metadata)
     tensors = stored.tensors
     # peft can adapt Granite's experts only under their fused names.
@@ -94,7 +94,7 @@ def _changes(settings: Settings, stored: Stored) -> dict[str, LowRank]:
     if not slots:
         raise InputError("It holds no factors.")
 
-    by_source: dict[str, list[Slot]] = {}
+    by_source: dict[str, list[TensorSlot]] = {}
     for slot in slots:
         _check_stored(slot, tensors[slot.name + A], tensors[slot.name + B])
         by_source.setdefault(slot.source, []).append(slot)
@@ -122,7 +122,7 @@ def _alpha(settings: Settings, metadata: Metadata) -> float:
     return float(alpha)
 
 
-def _check_stored(slot: Slot, a: LazyTensor, b: LazyTensor) -> None:
+def _check_stored(slot: TensorSlot, a: LazyTensor, b: LazyTensor) -> None:
     *experts, rows, columns = slot.shape if len(slot.shape) > 1 else slot.source_shape
     rank = b.shape[-1] if b.shape else 0
     wanted = (*experts, rank, columns), (*experts, rows, rank)
@@ -135,7 +135,7 @@ def _check_stored(slot: Slot, a: LazyTensor, b: LazyTensor) -> None:
         )
 
 
-def _loras(slots: Sequence[Slot], tensors: Tensors) -> list[LowRank]:
+def _loras(slots: Sequence[TensorSlot], tensors: Tensors) -> list[LowRank]:
     """For one slot, or for the gate and up of a matrix that transformers keeps as one."""
     first = slots[0]
     a = tensors[first.name + A]

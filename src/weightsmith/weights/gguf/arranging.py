@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from weightsmith.weights.engine.steps import rounded, unrounded
-from weightsmith.weights.gguf.slots import GATE, Slot
+from weightsmith.weights.gguf.slots import GATE, TensorSlot
 from weightsmith.weights.tensor.dtypes import Array, promote
 from weightsmith.weights.tensor.lazy import LazyTensor, Reader
 from weightsmith.weights.tensor.structure import Concatenated, GatheredRows, View
@@ -16,7 +16,7 @@ from weightsmith.weights.tensor.structure import Concatenated, GatheredRows, Vie
 _PIECE = 1 << 18  # elements; it bounds the copies that reordering makes
 
 
-class Stack(Concatenated):
+class ExpertStack(Concatenated):
     """Tensors of one shape, along a new first axis. A writer may take them one at a time."""
 
     def __init__(self, parts: Sequence[LazyTensor]) -> None:
@@ -64,10 +64,10 @@ class Interleaved(LazyTensor):
         return read_in_pieces
 
 
-def arranged(slot: Slot, sources: Sequence[LazyTensor]) -> LazyTensor:
+def arranged(slot: TensorSlot, sources: Sequence[LazyTensor]) -> LazyTensor:
     """Only rows are moved, so this holds for LoRA's factor B as it does for the weight."""
     if slot.is_stack:
-        return Stack(sources)
+        return ExpertStack(sources)
     (tensor,) = sources
     if slot.half is not None:
         *experts, rows, columns = tensor.shape
@@ -83,7 +83,9 @@ def arranged(slot: Slot, sources: Sequence[LazyTensor]) -> LazyTensor:
     return tensor
 
 
-def restored(slots: Sequence[Slot], tensors: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
+def restored(
+    slots: Sequence[TensorSlot], tensors: Mapping[str, LazyTensor]
+) -> dict[str, LazyTensor]:
     """The inverse of `arranged`: from tensors by their slots' names to transformers' names."""
     sources: dict[str, LazyTensor] = {}
     for slot in slots:
@@ -117,4 +119,6 @@ def matrices(tensor: LazyTensor) -> list[LazyTensor]:
 def _joined(gate: LazyTensor, up: LazyTensor) -> LazyTensor:
     *experts, rows, columns = gate.shape
     pairs = zip(matrices(gate), matrices(up), strict=True)
-    return View(Stack([half for pair in pairs for half in pair]), (*experts, 2 * rows, columns))
+    return View(
+        ExpertStack([half for pair in pairs for half in pair]), (*experts, 2 * rows, columns)
+    )

@@ -12,7 +12,7 @@ import numpy as np
 
 from weightsmith.diagnostics.errors import InputError
 from weightsmith.weights.gguf.container import Metadata, Value
-from weightsmith.weights.gguf.families import FAMILIES, Family
+from weightsmith.weights.gguf.families import FAMILIES, GgufFamily
 from weightsmith.weights.gguf.rope import rope_config
 from weightsmith.weights.gguf.settings import (
     GRANITE_MULTIPLIERS,
@@ -106,7 +106,7 @@ def architecture_of(metadata: Metadata) -> str:
     return architecture
 
 
-def _family(metadata: Metadata, stored: Values, names: Collection[str]) -> Family:
+def _family(metadata: Metadata, stored: Values, names: Collection[str]) -> GgufFamily:
     """Several families share an architecture."""
     architecture = architecture_of(metadata)
     is_hybrid = stored.get("ssm.conv_kernel") or stored.get("rope.scaling.finetuned") is False
@@ -179,7 +179,7 @@ def _derived(
     return config
 
 
-def _experts_config(family: Family, stored: Values, shapes: Mapping[str, Shape]) -> Json:
+def _experts_config(family: GgufFamily, stored: Values, shapes: Mapping[str, Shape]) -> Json:
     assert family.experts is not None
     config: Json = {
         family.experts.count_key: stored.count("expert_count", 0, least=0),
@@ -196,7 +196,7 @@ def _experts_config(family: Family, stored: Values, shapes: Mapping[str, Shape])
     return config
 
 
-def _gemma_config(family: Family, stored: Values, sizes: Json) -> Json:
+def _gemma_config(family: GgufFamily, stored: Values, sizes: Json) -> Json:
     layers, heads = sizes["num_hidden_layers"], sizes["num_attention_heads"]
     period = stored.count("attention.sliding_window_pattern", family.window_period)
     config: Json = {
@@ -214,7 +214,7 @@ def _gemma_config(family: Family, stored: Values, sizes: Json) -> Json:
     return config | {"layer_types": layer_types(period, layers)}
 
 
-def _granite_config(family: Family, stored: Values, sizes: Json) -> Json:
+def _granite_config(family: GgufFamily, stored: Values, sizes: Json) -> Json:
     config: Json = dict.fromkeys(GRANITE_MULTIPLIERS, 1.0)
     head_dim = sizes.get("head_dim", sizes["hidden_size"] // sizes["num_attention_heads"])
     config["attention_multiplier"] = head_dim**-0.5

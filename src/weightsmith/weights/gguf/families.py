@@ -10,7 +10,7 @@ from typing import Any
 from weightsmith.diagnostics.errors import InputError
 
 
-class Head(Enum):
+class HeadRule(Enum):
     """Whether llama.cpp reads an output layer from the file, or uses the embedding as that."""
 
     OPTIONAL = auto()
@@ -31,13 +31,13 @@ class Experts:
 
 
 @dataclass(frozen=True)
-class Family:
+class GgufFamily:
     model_type: str
     class_name: str
     architecture: str  # llama.cpp's name
     rope_types: tuple[str, ...] = ("linear", "yarn")
     interleaves: bool = False  # RoPE turns neighbouring rows of Q and K, not a head's two halves
-    head: Head = Head.OPTIONAL
+    head: HeadRule = HeadRule.OPTIONAL
     has_free_head_dim: bool = True  # otherwise the heads together must be as wide as the model
     bias_keys: tuple[str, ...] = ()  # the config's switches for biases that llama.cpp adds too
     has_qk_norms: bool = False
@@ -64,7 +64,7 @@ class Family:
         return head_dim
 
 
-_LLAMA = Family(
+_LLAMA = GgufFamily(
     "llama",
     "LlamaForCausalLM",
     "llama",
@@ -115,8 +115,8 @@ _TABLE = [
         experts=Experts("block_sparse_moe", "gate", ("w1", "w3", "w2")),
         defaults={"num_key_value_heads": 8},
     ),
-    Family("smollm3", "SmolLM3ForCausalLM", "smollm3", interleaves=True),
-    Family(
+    GgufFamily("smollm3", "SmolLM3ForCausalLM", "smollm3", interleaves=True),
+    GgufFamily(
         "qwen2",
         "Qwen2ForCausalLM",
         "qwen2",
@@ -124,25 +124,25 @@ _TABLE = [
         bias_keys=("qkv_bias",),
         defaults={"qkv_bias": True, "sliding_window": 4096},
     ),
-    Family(
+    GgufFamily(
         "qwen2_moe",
         "Qwen2MoeForCausalLM",
         "qwen2moe",
-        head=Head.REQUIRED,
+        head=HeadRule.REQUIRED,
         has_free_head_dim=False,
         bias_keys=("qkv_bias",),
         experts=replace(_QWEN_EXPERTS, normalises=False),
         shared_width_key="shared_expert_intermediate_size",
         defaults={"qkv_bias": True, "sliding_window": 4096},
     ),
-    Family(
+    GgufFamily(
         "qwen3",
         "Qwen3ForCausalLM",
         "qwen3",
         has_qk_norms=True,
         defaults={"head_dim": 128, "sliding_window": 4096},
     ),
-    Family(
+    GgufFamily(
         "qwen3_moe",
         "Qwen3MoeForCausalLM",
         "qwen3moe",
@@ -150,17 +150,17 @@ _TABLE = [
         experts=_QWEN_EXPERTS,
         defaults={"sliding_window": 4096},
     ),
-    Family(
+    GgufFamily(
         "gemma2",
         "Gemma2ForCausalLM",
         "gemma2",
         rope_types=(),
-        head=Head.NEVER,
+        head=HeadRule.NEVER,
         window_period=2,
         largest_depth=46,
         defaults={**_GEMMA_DEFAULTS, "vocab_size": 256_000, "max_position_embeddings": 8192},
     ),
-    Family(
+    GgufFamily(
         "gemma3_text",
         "Gemma3ForCausalLM",
         "gemma3",
@@ -170,7 +170,7 @@ _TABLE = [
         largest_depth=62,
         defaults={**_GEMMA_DEFAULTS, "vocab_size": 262_208, "max_position_embeddings": 131_072},
     ),
-    Family(
+    GgufFamily(
         "phi3",
         "Phi3ForCausalLM",
         "phi3",
@@ -198,7 +198,7 @@ _TABLE = [
 FAMILIES = {family.model_type: family for family in _TABLE}
 
 
-def family_of(model_type: object) -> Family:
+def family_of(model_type: object) -> GgufFamily:
     if not isinstance(model_type, str) or model_type not in FAMILIES:
         raise InputError(
             f"Its model_type is {model_type!r:.60}, and GGUF is written only for "

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from weightsmith.weights.gguf.arranging import Stack
+from weightsmith.weights.gguf.arranging import ExpertStack
 from weightsmith.weights.gguf.blocks import BlockType
 from weightsmith.weights.gguf.container import Metadata, TensorInfo, aligned, header
 from weightsmith.weights.gguf.encoding import EncodedPlace
@@ -33,7 +33,7 @@ def file_layout(
     for name, tensor in tensors.items():
         offset = len(head) + table[name].offset
         place = EncodedPlace(tensor, file, offset, kinds[name], importances.get(name))
-        if isinstance(tensor, Stack):
+        if isinstance(tensor, ExpertStack):
             places |= _expert_places(name, place)
         else:
             places[name] = place

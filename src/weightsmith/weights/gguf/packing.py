@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from weightsmith.weights.gguf.blocks import BlockType
-from weightsmith.weights.kernels.grids import Fit
+from weightsmith.weights.kernels.grids import GridFit
 from weightsmith.weights.tensor.dtypes import Array
 
 
@@ -110,7 +110,7 @@ _LEVELS = {
 }
 
 
-def pack(kind: BlockType, fit: Fit) -> Array:
+def pack(kind: BlockType, fit: GridFit) -> Array:
     """The bytes of these blocks."""
     layout = _LAYOUTS[kind]
     blocks = np.empty(len(fit.codes), layout.fields)

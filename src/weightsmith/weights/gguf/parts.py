@@ -29,7 +29,7 @@ _FIRST_PART = re.compile(r"(?:.*/)?(.*)-00001-of-(\d{5})(\.gguf)", re.IGNORECASE
 
 
 @dataclass(frozen=True)
-class Stored:
+class GgufSource:
     metadata: Metadata
     tensors: dict[str, LazyTensor]  # by GGUF's names
     sizes: Counter[BlockType]  # how many elements are of each type
@@ -46,9 +46,9 @@ def is_adapter_file(path: Path) -> bool:
     return holds_adapter(metadata)
 
 
-def read_stored(file: File) -> Stored:
+def read_stored(file: File) -> GgufSource:
     first = read_container(file)
-    stored = Stored(first.metadata, {}, Counter())
+    stored = GgufSource(first.metadata, {}, Counter())
     _add_tensors(stored, file, first)
     for number, name in enumerate(_other_parts(file, first.metadata), 1):
         refuse_lfs_pointer(part := _sibling(file, name))
@@ -87,7 +87,7 @@ def _other_parts(file: File, metadata: Metadata) -> list[str]:
     return [f"{match[1]}-{number:05d}-of-{match[2]}{match[3]}" for number in range(2, count + 1)]
 
 
-def _add_tensors(stored: Stored, file: File, container: Container) -> None:
+def _add_tensors(stored: GgufSource, file: File, container: Container) -> None:
     extents = []
     for name, (shape, code, offset) in container.tensors.items():
         if name in stored.tensors:

@@ -6,7 +6,7 @@ from weightsmith.diagnostics.errors import InputError, WeightsmithNote, warn, wi
 from weightsmith.runtime.fs.files import File
 from weightsmith.weights.checkpoint import Checkpoint
 from weightsmith.weights.gguf.configs import config_of
-from weightsmith.weights.gguf.parts import Stored
+from weightsmith.weights.gguf.parts import GgufSource
 from weightsmith.weights.gguf.rope import FACTOR_TENSORS
 from weightsmith.weights.gguf.settings import LARGEST_HEAD, settings_of
 from weightsmith.weights.gguf.tensors import transformers_tensors
@@ -15,7 +15,7 @@ from weightsmith.weights.tensor.dtypes import Array
 from weightsmith.weights.tensor.lazy import LazyTensor
 
 
-def read_model(file: File, stored: Stored) -> Checkpoint:
+def read_model(file: File, stored: GgufSource) -> Checkpoint:
     if str(stored.metadata.get("general.type")) == "imatrix":
         raise InputError(
             f"{file.label} is an importance matrix, not a model. Give it as --imatrix."

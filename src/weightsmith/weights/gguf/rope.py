@@ -14,7 +14,7 @@ import numpy as np
 
 from weightsmith.diagnostics.errors import InputError
 from weightsmith.weights.gguf.container import Metadata
-from weightsmith.weights.gguf.families import Family
+from weightsmith.weights.gguf.families import GgufFamily
 from weightsmith.weights.gguf.values import Values
 from weightsmith.weights.io.formats.side_files import Json
 from weightsmith.weights.tensor.dtypes import Array
@@ -37,7 +37,7 @@ class Rope:
     factors: dict[str, Array] = field(default_factory=dict)  # by the tensor's name
 
 
-def rope_of(family: Family, config: Values, head_dim: int) -> Rope:
+def rope_of(family: GgufFamily, config: Values, head_dim: int) -> Rope:
     share = config.number("partial_rotary_factor", 1)
     if share > 1 or (share < 1 and family.architecture != "phi3"):
         raise config.unsupported("partial_rotary_factor", "rotates the whole of each head")
@@ -52,7 +52,7 @@ def rope_of(family: Family, config: Values, head_dim: int) -> Rope:
     return Rope(plain | scaling.metadata, scaling.factors)
 
 
-def _scaling(family: Family, config: Values, width: int) -> Rope:
+def _scaling(family: GgufFamily, config: Values, width: int) -> Rope:
     kind = config.get("rope_type", "default")
     if kind == "su" or (kind == "yarn" and family.architecture == "phi3"):
         kind = "longrope"  # as the first configs of Phi-3 called it

@@ -10,7 +10,7 @@ import numpy as np
 from weightsmith.diagnostics.errors import InputError
 from weightsmith.weights.behaviour import behaviour_of
 from weightsmith.weights.gguf.container import Metadata
-from weightsmith.weights.gguf.families import Family, family_of
+from weightsmith.weights.gguf.families import GgufFamily, family_of
 from weightsmith.weights.gguf.rope import Rope, rope_of
 from weightsmith.weights.gguf.values import Values
 from weightsmith.weights.io.formats.side_files import Json, section
@@ -48,7 +48,7 @@ class Sizes:
 
 @dataclass(frozen=True)
 class Settings:
-    family: Family
+    family: GgufFamily
     architecture: str
     sizes: Sizes
     biases: frozenset[str]  # those of the family's `bias_keys` that are on
@@ -112,7 +112,7 @@ def settings_of(config: Json) -> Settings:
     )
 
 
-def _completed(config: Json, family: Family) -> Values:
+def _completed(config: Json, family: GgufFamily) -> Values:
     """With the defaults filled in, and RoPE's settings beside the others."""
     given = {**family.defaults, **config}
     values = given | behaviour_of(config)
@@ -127,7 +127,7 @@ def _completed(config: Json, family: Family) -> Values:
     return Values(values)
 
 
-def _sizes(family: Family, config: Values) -> Sizes:
+def _sizes(family: GgufFamily, config: Values) -> Sizes:
     hidden, heads = config.count("hidden_size"), config.count("num_attention_heads")
     kv_heads = config.count("num_key_value_heads", heads)
     head_dim = config.count("head_dim", hidden // heads, most=LARGEST_HEAD)
@@ -155,7 +155,7 @@ def _sizes(family: Family, config: Values) -> Sizes:
     return Sizes(vocabulary, hidden, layers, heads, kv_heads, head_dim, mlp, experts, shared)
 
 
-def _check_layers(family: Family, config: Values, sizes: Sizes) -> None:
+def _check_layers(family: GgufFamily, config: Values, sizes: Sizes) -> None:
     key, known = "hidden_act", list(_SILU)
     if family.is_gemma:
         key, known = "hidden_activation", list(_TANH_GELU)
@@ -190,7 +190,7 @@ def _check_layers_without_rope(config: Values, layers: int) -> None:
         raise config.unsupported(key, "leaves RoPE out of every fourth layer")
 
 
-def _check_qwen_experts(family: Family, config: Values, sizes: Sizes) -> None:
+def _check_qwen_experts(family: GgufFamily, config: Values, sizes: Sizes) -> None:
     if config.get("mlp_only_layers"):
         raise config.unsupported("mlp_only_layers", "expects experts in every layer")
     if config.get("decoder_sparse_step", 1) != 1:
@@ -201,7 +201,7 @@ def _check_qwen_experts(family: Family, config: Values, sizes: Sizes) -> None:
         raise config.unsupported("norm_topk_prob", f"takes it to be {normalises} for this family")
 
 
-def _ignored_window(family: Family, config: Values, layers: int) -> int | None:
+def _ignored_window(family: GgufFamily, config: Values, layers: int) -> int | None:
     """llama.cpp has sliding windows only for Gemma. Up to the window's length, none is needed."""
     if family.is_granite or family.model_type == "llama":
         return None
@@ -217,7 +217,7 @@ def _ignored_window(family: Family, config: Values, layers: int) -> int | None:
     return window if window < config.count("max_position_embeddings") else None
 
 
-def _size_metadata(family: Family, config: Values, sizes: Sizes) -> Metadata:
+def _size_metadata(family: GgufFamily, config: Values, sizes: Sizes) -> Metadata:
     counts = {
         "block_count": sizes.layers,
         "vocab_size": sizes.vocabulary,
@@ -243,7 +243,7 @@ def layer_types(period: int, layers: int) -> list[str]:
     return [SLIDING if number % period else FULL for number in range(1, layers + 1)]
 
 
-def _gemma_metadata(family: Family, config: Values, layers: int) -> Metadata:
+def _gemma_metadata(family: GgufFamily, config: Values, layers: int) -> Metadata:
     if family.architecture == "gemma2":
         for key in SOFT_CAPS:
             if not config.get(key):
@@ -256,7 +256,7 @@ def _gemma_metadata(family: Family, config: Values, layers: int) -> Metadata:
     return caps | _window_metadata(family, config, layers)
 
 
-def _window_metadata(family: Family, config: Values, layers: int) -> Metadata:
+def _window_metadata(family: GgufFamily, config: Values, layers: int) -> Metadata:
     """llama.cpp fails on a model that has a window, but not layers of both kinds."""
     period = _window_period(family, config, layers)
     metadata: Metadata = {}
@@ -278,7 +278,7 @@ def _window_metadata(family: Family, config: Values, layers: int) -> Metadata:
     return metadata
 
 
-def _window_period(family: Family, config: Values, layers: int) -> int:
+def _window_period(family: GgufFamily, config: Values, layers: int) -> int:
     usual = family.window_period
     if family.architecture == "gemma3":
         usual = config.count("sliding_window_pattern", usual)
@@ -289,11 +289,11 @@ def _window_period(family: Family, config: Values, layers: int) -> int:
     raise config.unsupported("layer_types", "needs full attention at even intervals")
 
 
-def _has_only_windows(family: Family, config: Values, layers: int) -> bool:
+def _has_only_windows(family: GgufFamily, config: Values, layers: int) -> bool:
     return family.is_gemma and _window_period(family, config, layers) > layers
 
 
-def _granite_metadata(family: Family, config: Values) -> Metadata:
+def _granite_metadata(family: GgufFamily, config: Values) -> Metadata:
     metadata: Metadata = {
         key: np.float32(config.number(name)) for name, key in GRANITE_MULTIPLIERS.items()
     }

@@ -14,7 +14,7 @@ GATE, UP = 0, 1  # the halves of a matrix that holds both
 
 
 @dataclass(frozen=True)
-class Slot:
+class TensorSlot:
     name: str
     source: str  # transformers' name, with {} for the number where each expert has a tensor
     shape: Shape
@@ -44,10 +44,10 @@ class Slot:
         return self.shape
 
 
-def slots_of(settings: Settings, has_head: bool, fused_experts: bool = False) -> list[Slot]:
+def slots_of(settings: Settings, has_head: bool, fused_experts: bool = False) -> list[TensorSlot]:
     """In the order of the file. `fused_experts` are those of a live model of transformers 5."""
     sizes = settings.sizes
-    slots = [Slot(EMBEDDING, EMBEDDING_SOURCE, (sizes.vocabulary, sizes.hidden))]
+    slots = [TensorSlot(EMBEDDING, EMBEDDING_SOURCE, (sizes.vocabulary, sizes.hidden))]
     layer = [*_attention(settings), *_layer_norms(settings), *_mlp(settings, fused_experts)]
     for number in range(sizes.layers):
         for slot in layer:
@@ -55,25 +55,25 @@ def slots_of(settings: Settings, has_head: bool, fused_experts: bool = False) ->
             slots.append(replace(slot, name=name, source=source))
     slots.append(_norm(settings, "output_norm", "model.norm", sizes.hidden))
     if has_head:
-        slots.append(Slot(HEAD, HEAD_SOURCE, (sizes.vocabulary, sizes.hidden)))
+        slots.append(TensorSlot(HEAD, HEAD_SOURCE, (sizes.vocabulary, sizes.hidden)))
     return slots
 
 
-def _norm(settings: Settings, name: str, source: str, width: int) -> Slot:
+def _norm(settings: Settings, name: str, source: str, width: int) -> TensorSlot:
     # Gemma stores how far a norm's weight is from one, and llama.cpp expects the weight.
     shift = 1 if settings.family.is_gemma else 0
-    return Slot(f"{name}.weight", f"{source}.weight", (width,), shift=shift)
+    return TensorSlot(f"{name}.weight", f"{source}.weight", (width,), shift=shift)
 
 
 def _linear(
     name: str, source: str, shape: Shape, has_bias: bool = False, head_dim: int = 0
-) -> Iterator[Slot]:
-    yield Slot(f"{name}.weight", f"{source}.weight", shape, head_dim=head_dim)
+) -> Iterator[TensorSlot]:
+    yield TensorSlot(f"{name}.weight", f"{source}.weight", shape, head_dim=head_dim)
     if has_bias:
-        yield Slot(f"{name}.bias", f"{source}.bias", shape[:1], head_dim=head_dim)
+        yield TensorSlot(f"{name}.bias", f"{source}.bias", shape[:1], head_dim=head_dim)
 
 
-def _layer_norms(settings: Settings) -> Iterator[Slot]:
+def _layer_norms(settings: Settings) -> Iterator[TensorSlot]:
     sources = {"attn_norm": "input_layernorm", "ffn_norm": "post_attention_layernorm"}
     if settings.family.is_gemma:
         sources["ffn_norm"] = "pre_feedforward_layernorm"
@@ -83,7 +83,7 @@ def _layer_norms(settings: Settings) -> Iterator[Slot]:
         yield _norm(settings, name, source, settings.sizes.hidden)
 
 
-def _attention(settings: Settings) -> Iterator[Slot]:
+def _attention(settings: Settings) -> Iterator[TensorSlot]:
     family, sizes = settings.family, settings.sizes
     queries, keys = sizes.heads * sizes.head_dim, sizes.kv_heads * sizes.head_dim
     has_bias = "attention_bias" in settings.biases
@@ -105,7 +105,7 @@ def _attention(settings: Settings) -> Iterator[Slot]:
         yield replace(slot, scale=settings.query_scale)
 
 
-def _mlp(settings: Settings, fused_experts: bool) -> Iterator[Slot]:
+def _mlp(settings: Settings, fused_experts: bool) -> Iterator[TensorSlot]:
     family, sizes = settings.family, settings.sizes
     if family.is_fused:
         yield from _linear("ffn_up", "mlp.gate_up_proj", (2 * sizes.mlp, sizes.hidden))
@@ -124,7 +124,7 @@ def _mlp(settings: Settings, fused_experts: bool) -> Iterator[Slot]:
             yield from _linear("ffn_gate_inp_shexp", "mlp.shared_expert_gate", (sizes.hidden,))
 
 
-def _experts(settings: Settings, is_fused: bool) -> Iterator[Slot]:
+def _experts(settings: Settings, is_fused: bool) -> Iterator[TensorSlot]:
     experts, sizes = settings.family.experts, settings.sizes
     assert experts is not None
     block, shape = experts.block, (sizes.experts, sizes.mlp, sizes.hidden)
@@ -145,20 +145,20 @@ def _experts(settings: Settings, is_fused: bool) -> Iterator[Slot]:
         yield from _linear("ffn_down_exps", down, _transposed(shape))
 
 
-def _gated(ending: str, module: str, shape: Shape, has_bias: bool = False) -> Iterator[Slot]:
+def _gated(ending: str, module: str, shape: Shape, has_bias: bool = False) -> Iterator[TensorSlot]:
     yield from _linear(f"ffn_gate{ending}", f"{module}.gate_proj", shape, has_bias)
     yield from _linear(f"ffn_up{ending}", f"{module}.up_proj", shape, has_bias)
     yield from _linear(f"ffn_down{ending}", f"{module}.down_proj", _transposed(shape), has_bias)
 
 
-def _granite_mlp(ending: str, module: str, shape: Shape) -> Iterator[Slot]:
+def _granite_mlp(ending: str, module: str, shape: Shape) -> Iterator[TensorSlot]:
     return _halved(ending, f"{module}.input_linear.weight", f"{module}.output_linear.weight", shape)
 
 
-def _halved(ending: str, gate_and_up: str, down: str, shape: Shape) -> Iterator[Slot]:
-    yield Slot(f"ffn_gate{ending}.weight", gate_and_up, shape, half=GATE)
-    yield Slot(f"ffn_up{ending}.weight", gate_and_up, shape, half=UP)
-    yield Slot(f"ffn_down{ending}.weight", down, _transposed(shape))
+def _halved(ending: str, gate_and_up: str, down: str, shape: Shape) -> Iterator[TensorSlot]:
+    yield TensorSlot(f"ffn_gate{ending}.weight", gate_and_up, shape, half=GATE)
+    yield TensorSlot(f"ffn_up{ending}.weight", gate_and_up, shape, half=UP)
+    yield TensorSlot(f"ffn_down{ending}.weight", down, _transposed(shape))
 
 
 def _transposed(shape: Shape) -> Shape:

@@ -9,7 +9,7 @@ from weightsmith.diagnostics.errors import InputError, Problems, listing
 from weightsmith.diagnostics.text import harmless
 from weightsmith.weights.comparing import equal
 from weightsmith.weights.gguf.arranging import arranged, restored
-from weightsmith.weights.gguf.families import Head
+from weightsmith.weights.gguf.families import HeadRule
 from weightsmith.weights.gguf.settings import Settings
 from weightsmith.weights.gguf.slots import EMBEDDING_SOURCE, HEAD, HEAD_SOURCE, slots_of
 from weightsmith.weights.tensor.arrays import ArrayTensor
@@ -53,16 +53,16 @@ def _settle_head(settings: Settings, sources: Tensors) -> bool:
     head, embedding = sources.get(HEAD_SOURCE), sources.get(EMBEDDING_SOURCE)
     if embedding is None or (head is None and not settings.is_tied):
         return True  # they will be reported as missing
-    if settings.family.head is Head.REQUIRED:
+    if settings.family.head is HeadRule.REQUIRED:
         sources.setdefault(HEAD_SOURCE, embedding)
         return True
     if head is None:
         return False
-    may_be_left_out = settings.is_tied or settings.family.head is Head.NEVER
+    may_be_left_out = settings.is_tied or settings.family.head is HeadRule.NEVER
     if may_be_left_out and (head is embedding or equal(head, embedding)):
         del sources[HEAD_SOURCE]
         return False
-    if settings.family.head is Head.NEVER:
+    if settings.family.head is HeadRule.NEVER:
         raise InputError(
             f"Its {HEAD_SOURCE} differs from its embedding, but llama.cpp always uses the "
             f"embedding as the output layer of {settings.family.model_type}."

@@ -8,7 +8,7 @@ from functools import cache
 from typing import Protocol
 
 from weightsmith.diagnostics.errors import InputError, warn
-from weightsmith.weights.kernels.grids import Fit, Grid
+from weightsmith.weights.kernels.grids import Grid, GridFit
 from weightsmith.weights.kernels.program import Kernel, Memory, Program
 from weightsmith.weights.tensor.dtypes import Array
 
@@ -32,7 +32,7 @@ class Backend(Protocol):
     def multiply(self, left: Array, right: Array, out: Array) -> None:
         """A float32 matrix product whose bits do not depend on how the rows are split."""
 
-    def fit_grid(self, grid: Grid, values: Array, weights: Array | None) -> Fit:
+    def fit_grid(self, grid: Grid, values: Array, weights: Array | None) -> GridFit:
         """Quantise float32 blocks, as `grids.fit_grid` does."""
 
 

@@ -50,7 +50,7 @@ class Grid(NamedTuple):
         return _LARGEST_HALF * self.largest_scale * self.highest
 
 
-class Fit(NamedTuple):
+class GridFit(NamedTuple):
     """A weight is `unit * scale * code + offset_unit * offset`. Each has a row for each block."""
 
     codes: Array  # int8, for each weight
@@ -60,7 +60,7 @@ class Fit(NamedTuple):
     offset_units: Array  # never positive in a block that has several sub-blocks
 
     @classmethod
-    def empty(cls, grid: Grid, blocks: int) -> Fit:
+    def empty(cls, grid: Grid, blocks: int) -> GridFit:
         return cls(
             np.empty((blocks, grid.sub_blocks * grid.size), np.int8),
             np.empty((blocks, grid.sub_blocks), np.int8),
@@ -88,11 +88,11 @@ class _Sums(NamedTuple):
     rests: Array
 
 
-def fit_grid(grid: Grid, values: Array, weights: Array | None) -> Fit:
+def fit_grid(grid: Grid, values: Array, weights: Array | None) -> GridFit:
     """`values` has a row for each block. `weights`, from 0 to 1, say how much each error counts."""
     if weights is None:
         weights = np.broadcast_to(np.float32(1), values.shape)
-    fit, count = Fit.empty(grid, len(values)), _CHUNK // values.shape[1]
+    fit, count = GridFit.empty(grid, len(values)), _CHUNK // values.shape[1]
     for start in range(0, len(values), count):
         rows = slice(start, start + count)
         with np.errstate(all="ignore"):
@@ -111,7 +111,7 @@ class _Search:
         self.weights = weights.reshape(-1, grid.sub_blocks, grid.size).T.copy()
         self.total_weight = _total(self.weights)
 
-    def fit(self) -> Fit:
+    def fit(self) -> GridFit:
         grid, best = self.grid, self.best_levels()
         if grid.sub_blocks == 1:
             unit, offset_unit = _to_half(best.step[0]), _to_half(best.offset[0])
@@ -123,7 +123,9 @@ class _Search:
             unit, offset_unit = self.refitted_units(scales, offsets, unit, offset_unit)
         codes, _ = self.rounded(unit * scales, offset_unit * offsets)
         # Adding zero drops the sign of a zero, on which the back ends need not agree.
-        return Fit(codes.T.reshape(len(unit), -1), scales.T, offsets.T, unit + 0, offset_unit + 0)
+        return GridFit(
+            codes.T.reshape(len(unit), -1), scales.T, offsets.T, unit + 0, offset_unit + 0
+        )
 
     def rounded(self, step: Array, offset: Array) -> tuple[Array, Array]:
         """The nearest codes, and by how much each value exceeds its level."""

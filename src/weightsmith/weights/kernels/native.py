@@ -12,7 +12,7 @@ from importlib.util import find_spec
 
 from weightsmith.runtime.spans.merges import charge_transfers
 from weightsmith.weights.kernels.chains import chain_of
-from weightsmith.weights.kernels.grids import Fit, Grid
+from weightsmith.weights.kernels.grids import Grid, GridFit
 from weightsmith.weights.kernels.program import Kernel, Memory, Op, Program
 from weightsmith.weights.tensor.dtypes import Array
 
@@ -116,8 +116,8 @@ class NativeBackend:
     def multiply(self, left: Array, right: Array, out: Array) -> None:
         self._multiply(_address(left), _address(right), _address(out), len(left), *right.shape)
 
-    def fit_grid(self, grid: Grid, values: Array, weights: Array | None) -> Fit:
-        fit = Fit.empty(grid, len(values))
+    def fit_grid(self, grid: Grid, values: Array, weights: Array | None) -> GridFit:
+        fit = GridFit.empty(grid, len(values))
         margins = array("f", (margin for pair in grid.margins for margin in pair))
         job = array("q", (grid.size, grid.sub_blocks, grid.lowest, grid.highest))  # `grid_job`
         job.extend((grid.largest_scale, len(grid.margins), margins.buffer_info()[0]))

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from weightsmith.weights.kernels.grids import Fit, Grid, fit_grid
+from weightsmith.weights.kernels.grids import Grid, GridFit, fit_grid
 from weightsmith.weights.kernels.program import (
     FORMATS,
     Instruction,
@@ -54,7 +54,7 @@ class NumpyBackend:
             total += column[:, None] * row
         out[...] = on_host(total)
 
-    def fit_grid(self, grid: Grid, values: Array, weights: Array | None) -> Fit:
+    def fit_grid(self, grid: Grid, values: Array, weights: Array | None) -> GridFit:
         return fit_grid(grid, values, weights)
 
     def _run(self, program: Program, memory: Memory, start: int, count: int) -> int:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from weightsmith.diagnostics.errors import requiring
-from weightsmith.weights.kernels.grids import Fit, Grid
+from weightsmith.weights.kernels.grids import Grid, GridFit
 from weightsmith.weights.kernels.native import native_backends
 from weightsmith.weights.kernels.program import Memory, Program
 from weightsmith.weights.kernels.reference import NumpyBackend
@@ -54,7 +54,7 @@ class TorchBackend(NumpyBackend):
         with self._own_stream():
             super().multiply(left, right, out)
 
-    def fit_grid(self, grid: Grid, values: Array, weights: Array | None) -> Fit:
+    def fit_grid(self, grid: Grid, values: Array, weights: Array | None) -> GridFit:
         """On the host, where the values are by now."""
         if compiled := native_backends():
             return compiled[-1].fit_grid(grid, values, weights)

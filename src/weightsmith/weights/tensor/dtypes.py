@@ -13,6 +13,8 @@ from weightsmith.diagnostics.errors import InputError, suggestion
 
 Array = NDArray[Any]
 
+_PACKED_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
+
 
 class DType(Enum):
     """A tensor's element type. Those that NumPy lacks are stored as unsigned bit patterns."""
@@ -45,7 +47,7 @@ class DType(Enum):
         self.code = code  # its name in a safetensors header
         self.storage: np.dtype[Any] = np.dtype(storage)
         self.itemsize: int = self.storage.itemsize
-        self.bits = {"F4": 4, "F6": 6}.get(code[:2], 8 * self.itemsize)  # of one number
+        self.bits = _PACKED_BITS.get(code, 8 * self.itemsize)  # of one number
         self.is_float = "F" in code and self.bits >= 8  # whether an element is a real number
         self.is_fp8 = code.startswith("F8")
 
