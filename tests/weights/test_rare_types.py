@@ -56,23 +56,41 @@ def test_scaled_fnuz_weights_are_merged(tmp_path, dtype):
     assert torch.equal(merged["x.weight"].torch().float(), 2 * codes.float())
 
 
+LAYER = "model.diffusion_model.x"
+VALUES = torch.linspace(-1, 1, 12).reshape(3, 4)
+ROUNDED = VALUES.to(torch.float8_e4m3fn)
+
+
 @pytest.mark.parametrize("dtype", [*FNUZ, torch.float8_e4m3fn])
-def test_fp8_without_scales_is_read_unless_it_looks_like_codes(tmp_path, dtype):
-    values, path = torch.linspace(-1, 1, 12).reshape(3, 4), tmp_path / "in.safetensors"
-    save_file({"x.weight": values.to(dtype)}, path)
+def test_a_diffusion_file_that_was_only_rounded_to_fp8_is_read(tmp_path, dtype):
+    path, name = tmp_path / "in.safetensors", f"{LAYER}.weight"
+    others = {
+        "text_encoders.t5xxl.transformer.shared.weight": (100 * VALUES).to(dtype),
+        "first_stage_model.quant_conv.weight": VALUES,
+    }
+    save_file({name: VALUES.to(dtype), **others}, path)
     with pytest.warns(WeightsmithNote, match="the values themselves"):
         model = ws.load(path)
-    saved = load_file(model.save(tmp_path / "out.safetensors"))["x.weight"]
+    saved = load_file(model.save(tmp_path / "out.safetensors"))[name]
     assert saved.dtype == dtype
-    assert torch.equal(saved.float(), values.to(dtype).float())
-    assert torch.equal((model * 2)["x.weight"].torch().float(), 2 * saved.float())
-    for tensors in (
-        {"x.weight": (200 * values).to(dtype)},
-        {"x.weight": values.to(dtype), "x.scale": torch.ones(1)},
-    ):
-        save_file(tensors, path)
-        with pytest.raises(InputError, match="no scale beside it"):
-            ws.load(path)
+    assert torch.equal(saved.float(), VALUES.to(dtype).float())
+    assert torch.equal((model * 2)[name].torch().float(), 2 * saved.float())
+
+
+@pytest.mark.parametrize(
+    ("tensors", "metadata"),
+    [
+        ({"model.layers.0.mlp.up_proj.weight": ROUNDED}, None),
+        ({f"{LAYER}.weight": (200 * VALUES).to(ROUNDED.dtype)}, None),
+        ({f"{LAYER}.weight": ROUNDED, f"{LAYER}.scale": torch.ones(1)}, None),
+        ({f"{LAYER}.weight": ROUNDED, "scaled_fp8": torch.ones(2).to(ROUNDED.dtype)}, None),
+        ({f"{LAYER}.weight": ROUNDED}, {"_quantization_metadata": "{}"}),
+    ],
+)
+def test_other_fp8_without_scales_is_refused(tmp_path, tensors, metadata):
+    save_file(tensors, path := tmp_path / "in.safetensors", metadata)
+    with pytest.raises(InputError, match="no scale beside it"):
+        ws.load(path)
 
 
 def complex_models():

@@ -12,9 +12,11 @@ import numpy as np
 from weightsmith.diagnostics.errors import InputError, WeightsmithNote, counted, listing, warn
 from weightsmith.weights.checkpoint import Checkpoint
 from weightsmith.weights.comparing import peek
+from weightsmith.weights.diffusion import is_single_file
 from weightsmith.weights.engine.expressions import Deferred
 from weightsmith.weights.engine.steps import typed
 from weightsmith.weights.interop.four_bits import BITSANDBYTES, unpacked
+from weightsmith.weights.io.formats.components import UNET_IN_ONE_FILE
 from weightsmith.weights.io.formats.side_files import Json, section
 from weightsmith.weights.tensor.dtypes import RESULT_TYPES, DType
 from weightsmith.weights.tensor.lazy import LazyTensor, Shape
@@ -27,6 +29,8 @@ _USE_ORIGINAL = "Use the unquantised model, and quantise the result afterwards."
 _MXFP4_LAYOUT = "mxfp4-pack-quantized"  # of compressed-tensors
 _LARGEST_WEIGHT = 16  # FP8 codes are scaled to fill their range, which reaches 240 at least
 _SCALE_ENDINGS = ("weight_scale_inv", "weight_scale", "scale_weight")
+# In a tensor's name or a key of the header. The `quant_conv` of a VAE has nothing to do with it.
+_MENTIONS_SCALING = re.compile(r"scaled_fp8|comfy_quant|quanti[sz]")
 _ACTIVATION_SCALE = re.compile(
     r"(.*[._])?((input|output|activation|[qkv]|kv|prob)_scale(_ub|_inv)?|scale_input|scaled_fp8)"
 )
@@ -62,7 +66,7 @@ def dequantized(checkpoint: Checkpoint) -> Checkpoint:
     if settings:
         _refuse_undecoded(checkpoint, settings)
     dropped = {name for name in checkpoint if name.rpartition(".")[2] == "scaled_fp8"}
-    scales = _scales(checkpoint, dropped, is_declared=bool(settings))
+    scales = _scales(checkpoint, dropped)
     if not scales and not settings:
         return checkpoint
     spare = [name for name in checkpoint if _ACTIVATION_SCALE.fullmatch(name)]
@@ -189,7 +193,7 @@ def _refuse_undecoded(checkpoint: Checkpoint, settings: list[Json]) -> None:
             raise _refusal(checkpoint, "an unknown layout", f"its tensor {name} shows")
 
 
-def _scales(checkpoint: Checkpoint, markers: set[str], is_declared: bool) -> dict[str, str]:
+def _scales(checkpoint: Checkpoint, markers: set[str]) -> dict[str, str]:
     """The name of each FP8 tensor's scale."""
     found = {}
     for name, tensor in checkpoint.items():
@@ -202,7 +206,7 @@ def _scales(checkpoint: Checkpoint, markers: set[str], is_declared: bool) -> dic
             found[name] = [option for option in options if option != name and option in checkpoint]
     used = {scale for options in found.values() for scale in options}
     found = {name: to for name, to in found.items() if name not in used and name not in markers}
-    if found and not is_declared and not used and _are_plain_values(checkpoint, found):
+    if found and not used and _are_plain_values(checkpoint, found):
         warn(
             f"{checkpoint.name} has no scales for the FP8 of {counted(len(found), 'tensor')}, so "
             "those are taken to be the values themselves.",
@@ -229,7 +233,15 @@ def _scales(checkpoint: Checkpoint, markers: set[str], is_declared: bool) -> dic
 
 
 def _are_plain_values(checkpoint: Checkpoint, names: Iterable[str]) -> bool:
-    """Whether these were only rounded to FP8, as diffusion models often are, and not scaled."""
+    """Whether these were only rounded to FP8, and not scaled.
+
+    Values cannot prove that, as scales may lie in another file. But a single-file diffusion model
+    is whole by its nature, and the programs that run it take FP8 without scales as it is.
+    """
+    if not is_single_file(checkpoint):
+        return False
+    if any(map(_MENTIONS_SCALING.search, [*checkpoint, *checkpoint.metadata])):
+        return False
     scaled = {
         name.rpartition(".")[0]
         for name in checkpoint
@@ -240,7 +252,8 @@ def _are_plain_values(checkpoint: Checkpoint, names: Iterable[str]) -> bool:
         tensor = checkpoint[name]
         if module in scaled and "scale" not in leaf:
             return False
-        is_matrix = bool(module) and tensor.ndim > 1 and tensor.size > 0
+        # Only the denoiser is known to have small weights. A text encoder's may be large.
+        is_matrix = name.startswith(UNET_IN_ONE_FILE) and tensor.ndim > 1 and tensor.size > 0
         if is_matrix and np.abs(peek(tensor, 0, 4096)).max() > _LARGEST_WEIGHT:
             return False
     return True
