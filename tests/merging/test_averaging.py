@@ -156,6 +156,7 @@ def language(llamas, tmp_path):
     return {"type": "causal_lm", "path": str(base)}, task
 
 
+@pytest.mark.filterwarnings("ignore:The run has no final model")
 def test_our_own_run_is_averaged_finished_or_not(language, tmp_path):
     run = tmp_path / "run"
     expected = mean(train(run, *language)[-2:])

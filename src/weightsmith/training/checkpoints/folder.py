@@ -22,10 +22,9 @@ from weightsmith.runtime.fs.destination import staged_folder
 from weightsmith.runtime.fs.writing import as_output_error
 from weightsmith.training.checkpoints.encoding import Distant, decode, encode
 from weightsmith.weights.io.formats.safetensors import lay_out
+from weightsmith.weights.io.sharded.own import FORMAT, MANIFEST, STATE, TENSORS, manifest_checksum
 from weightsmith.weights.tensor.torch_tensors import TorchTensor, raw_bytes
 
-FORMAT = 1
-MANIFEST, STATE, TENSORS = "manifest.json", "state.json", "state.safetensors"
 _FINISHED = ".finished"
 _NAME = re.compile(r"step-(\d{8,})(?:\.(\d+))?")
 _DEBRIS = re.compile(r"\.step-[\d.]+\.(weightsmith|removed)")
@@ -88,7 +87,7 @@ class CheckpointFolder:
                 **header,
                 "sha256": files,
             }
-            manifest["checksum"] = _checksum(manifest)
+            manifest["checksum"] = manifest_checksum(manifest)
             _write(staged / MANIFEST, [json.dumps(manifest, indent=1).encode()])
         return out
 
@@ -171,17 +170,12 @@ def _write(path: Path, chunks: Iterable[Any]) -> str:
     return digest.hexdigest()
 
 
-def _checksum(manifest: Mapping[str, Any]) -> str:
-    rest = {key: value for key, value in manifest.items() if key != "checksum"}
-    return hashlib.sha256(json.dumps(rest, sort_keys=True).encode()).hexdigest()
-
-
 def _verified(folder: Path) -> dict[str, Any]:
     try:
         try:
             manifest: dict[str, Any] = json.loads((folder / MANIFEST).read_bytes())
             is_newer = manifest["format"] > FORMAT
-            is_intact = is_newer or manifest["checksum"] == _checksum(manifest)
+            is_intact = is_newer or manifest["checksum"] == manifest_checksum(manifest)
         except (ValueError, LookupError, TypeError, RecursionError):
             is_newer = is_intact = False
         if is_newer:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import json
 import re
 from collections.abc import Mapping
 from dataclasses import replace
@@ -10,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from weightsmith.config.paths import local_path
-from weightsmith.diagnostics.errors import InputError
+from weightsmith.diagnostics.errors import InputError, WeightsmithNote, warn
 from weightsmith.runtime.fs.files import File
 from weightsmith.runtime.fs.json_files import read_json, write_json
 from weightsmith.weights.checkpoint import Checkpoint
@@ -24,7 +25,8 @@ from weightsmith.weights.tensor.lazy import LazyTensor
 from weightsmith.weights.tensor.recoding import ComplexNumbers
 
 FILES = MANIFEST, STATE, TENSORS = "manifest.json", "state.json", "state.safetensors"
-_NEWEST_FORMAT = 1
+FORMAT = 1
+_BLOCK = 1 << 22
 _LANGUAGE_MODELS = "causal_lm", "seq2seq_lm"  # training changes nothing in their config
 _ADAPTER_CONFIG = "adapter_config.json"
 _ADAPTER_NAME = re.compile(r"\.default(?=\.|$)")  # peft has it in memory, and not in its files
@@ -39,7 +41,14 @@ def read_own(folder: Folder) -> Checkpoint:
             "on. Such a checkpoint is read only for a language model that has a `path` and no "
             "`start_from`. Name the run's folder instead, for its final model."
         )
-    described = _final_model(folder) or _base(settings)
+    described = _final_model(folder)
+    if described is None and (described := _base(settings)):
+        # The run recorded that name as it was typed, and here it may lead to another model.
+        warn(
+            f"The run has no final model, so the config and tokenizer are those of its base, "
+            f"{described.label}.",
+            WeightsmithNote,
+        )
     if described is None:
         return Checkpoint(tensors)
     config = read_config(described)
@@ -89,11 +98,28 @@ class _AsAdapter(Folder):
 def _manifest(folder: Folder) -> Json:
     manifest: Json = read_json(folder.file(MANIFEST))
     version = manifest.get("format")
-    if not isinstance(version, int):
-        raise InputError(f"{folder.file(MANIFEST).label} is damaged. Use another checkpoint.")
-    if version > _NEWEST_FORMAT:
+    if isinstance(version, int) and version > FORMAT:
         raise InputError(f"{folder.label} is in format {version}. Upgrade weightsmith for it.")
+    if manifest.get("checksum") != manifest_checksum(manifest):
+        raise _damaged(folder.file(MANIFEST))
     return manifest
+
+
+def manifest_checksum(manifest: Mapping[str, Any]) -> str:
+    rest = {key: value for key, value in manifest.items() if key != "checksum"}
+    return hashlib.sha256(json.dumps(rest, sort_keys=True).encode()).hexdigest()
+
+
+def _verify(file: File, expected: object) -> None:
+    digest = hashlib.sha256()
+    for offset in range(0, file.size, _BLOCK):
+        digest.update(file.read(offset, _BLOCK))
+    if digest.hexdigest() != expected:
+        raise _damaged(file)
+
+
+def _damaged(file: File) -> InputError:
+    return InputError(f"{file.label} is damaged. Copy it again, or use another checkpoint.")
 
 
 def _model_settings(manifest: Json) -> Json:
@@ -107,12 +133,12 @@ def _read(folder: Folder) -> tuple[Json, dict[str, LazyTensor]]:
             raise InputError(f"{folder.label} lacks {name}. Use another checkpoint.")
     manifest, file = _manifest(folder), folder.file(STATE)
     state, stored = read_json(file), read_safetensors(folder.file(TENSORS))[0]
-    damaged = InputError(f"{file.label} is damaged. Use another checkpoint.")
-    if hashlib.sha256(file.read()).hexdigest() != section(manifest, "sha256").get(STATE):
-        raise damaged
+    for name in STATE, TENSORS:
+        _verify(folder.file(name), section(manifest, "sha256").get(name))
     tensors = {}
     try:
         for name, entry in state["model"]["dict"]:
+            name.encode()  # refuses lone surrogates, and what is not text
             match entry:
                 case {"tensor": key}:
                     tensors[name] = stored[key]
@@ -124,8 +150,8 @@ def _read(folder: Folder) -> tuple[Json, dict[str, LazyTensor]]:
                     raise InputError(f"{name} in {file.label} has a type that is not supported.")
     except InputError:
         raise
-    except (LookupError, TypeError, ValueError) as error:
-        raise damaged from error
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise _damaged(file) from error
     return _model_settings(manifest), tensors
 
 
