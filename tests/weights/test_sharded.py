@@ -225,6 +225,15 @@ def test_tensors_that_are_not_weights_are_refused(tmp_path, name, message):
         ws.load(tmp_path)
 
 
+def test_a_head_that_differs_in_one_row_is_not_tied(tmp_path):
+    embedding = torch.randn(512, 32)
+    state = {"model.embed_tokens.weight": embedding, "lm_head.weight": embedding.clone()}
+    state["lm_head.weight"][-1] += 1
+    dcp.save({"model": state}, checkpoint_id=tmp_path)
+    (tmp_path / "config.json").write_text('{"tie_word_embeddings": true}')
+    assert_same(ws.load(tmp_path).state_dict(), state)
+
+
 def test_a_tied_head_is_stored_once(tmp_path):
     model = tiny.llama(tie_word_embeddings=True).bfloat16()
     dcp.save({"model": model.state_dict()}, checkpoint_id=tmp_path)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -10,7 +11,12 @@ from weightsmith.diagnostics.errors import Problems, counted, listing
 from weightsmith.weights.checkpoint import Checkpoint
 from weightsmith.weights.engine.engine import running
 from weightsmith.weights.engine.sweeps import split
-from weightsmith.weights.roles import with_implied_head
+from weightsmith.weights.roles import (
+    is_head_weight,
+    ties_embeddings,
+    token_embedding,
+    with_implied_head,
+)
 from weightsmith.weights.tensor.dtypes import Array, decode
 from weightsmith.weights.tensor.files import FileTensor
 from weightsmith.weights.tensor.lazy import LazyTensor
@@ -54,6 +60,16 @@ def look_equal(x: LazyTensor, y: LazyTensor) -> bool:
         return x.shape == y.shape
     start = max(0, x.size // 2 - 2048)
     return np.array_equal(peek(x, start, 4096), peek(y, start, 4096))
+
+
+def with_head_tied(model: Checkpoint) -> Checkpoint:
+    """Training checkpoints mostly store a tied head as a second copy of the embedding."""
+    tensors, embedding = dict(model.tensors), token_embedding(model)
+    if embedding and ties_embeddings(model.config):
+        for name in filter(is_head_weight, model):
+            if equal(tensors[name], tensors[embedding]):
+                tensors[name] = tensors[embedding]
+    return replace(model, tensors=tensors)
 
 
 def matched(checkpoints: Sequence[Checkpoint], shared: bool) -> dict[str, tuple[LazyTensor, ...]]:

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import re
-from dataclasses import replace
 
 from weightsmith.diagnostics.errors import InputError, listing
 from weightsmith.weights.checkpoint import Checkpoint
-from weightsmith.weights.comparing import look_equal
+from weightsmith.weights.comparing import with_head_tied
 from weightsmith.weights.io.formats.side_files import CONFIG, Json, find_side_files, read_config
 from weightsmith.weights.io.sharded import own
 from weightsmith.weights.io.sharded.distributed import (
@@ -19,7 +18,6 @@ from weightsmith.weights.io.sharded.names import unwrapped
 from weightsmith.weights.io.sharded.rank_files import RANK_FILE, read_rank_files
 from weightsmith.weights.io.sharded.zero import ZERO_FILE, read_zero
 from weightsmith.weights.io.subfolders import subfolder
-from weightsmith.weights.roles import is_head_weight, ties_embeddings, token_embedding
 from weightsmith.weights.tensor.files import Folder, LocalFolder
 from weightsmith.weights.tensor.lazy import LazyTensor
 
@@ -42,7 +40,7 @@ def read_training_checkpoint(folder: Folder, places: list[str]) -> Checkpoint:
         tensors = unwrapped(shards.label, _read_shards(shards, config))
         _refuse_factors(shards, tensors)
         model = Checkpoint(tensors, config, find_side_files(described, config))
-    return replace(model, tensors=_tied(model))
+    return with_head_tied(model)
 
 
 def _chosen(folder: Folder, places: list[str]) -> str:
@@ -91,13 +89,3 @@ def _refuse_factors(folder: Folder, tensors: dict[str, LazyTensor]) -> None:
             f"{folder.label} holds LoRA factors, such as {factors[0]}, and shards do not record "
             "their scale. Name the adapter that the trainer saved with its adapter_config.json."
         )
-
-
-def _tied(model: Checkpoint) -> dict[str, LazyTensor]:
-    """Most of these formats store a tied head as a second copy of the embedding."""
-    tensors, embedding = dict(model.tensors), token_embedding(model)
-    if embedding and ties_embeddings(model.config):
-        for name in filter(is_head_weight, model):
-            if look_equal(tensors[name], tensors[embedding]):
-                tensors[name] = tensors[embedding]
-    return tensors
