@@ -174,11 +174,13 @@ def test_the_local_base_that_peft_records_stays_here(hub, llamas, tmp_path):
     ]
 
 
-def test_one_file_joins_a_model_without_disturbing_it(hub, merged, tmp_path):
+@pytest.mark.parametrize("named", ["loose/extra.safetensors", "loose"])
+def test_one_file_joins_a_model_without_disturbing_it(hub, merged, tmp_path, named):
     push(merged, REPO)
     before = hub.files(REPO)
-    save_file({"w": np.ones(2, np.float32)}, file := tmp_path / "extra.safetensors")
-    push(file, REPO)
+    (tmp_path / "loose").mkdir()
+    save_file({"w": np.ones(2, np.float32)}, file := tmp_path / "loose/extra.safetensors")
+    push(tmp_path / named, REPO)
     assert hub.files(REPO) == before | {file.name: file.read_bytes()}
 
 

@@ -13,7 +13,7 @@ from weightsmith.publishing.contents import Contents, contents_of, is_of_a_model
 from weightsmith.publishing.local_paths import PublicRecipe, publishable
 from weightsmith.publishing.repository import Repository
 from weightsmith.publishing.scores import scored
-from weightsmith.weights.io.formats.side_files import PIPELINE, STANDARD_NAME
+from weightsmith.weights.io.formats.side_files import CONFIG, PIPELINE, STANDARD_NAME
 from weightsmith.weights.io.output.pipeline_files import side_files_of_components
 from weightsmith.weights.io.output.record import MODEL_CARD, RECIPE, unedited_card
 from weightsmith.weights.tensor.files import Folder
@@ -40,7 +40,7 @@ def push(folder: str | os.PathLike[str], repository: str, *, public: bool = Fals
     files = prepared(contents, target.name)
     stale: list[str] = []
     if remote := target.open(public):
-        if contents.path.is_dir():
+        if _takes_the_models_place(contents):
             stale = _stale(remote, files)
         _spare_card(remote, contents, files)
     if stale:
@@ -82,6 +82,13 @@ def _has_users_card(contents: Contents) -> bool:
     return card is not None and unedited_card(card.read_bytes()) is None
 
 
+def _takes_the_models_place(contents: Contents) -> bool:
+    """A GGUF file, or weights under a name of their own, can lie beside the repository's model."""
+    return contents.path.is_dir() and any(
+        name in (CONFIG, PIPELINE) or STANDARD_NAME.fullmatch(name) for name in contents.files
+    )
+
+
 def _stale(remote: Folder, files: Upload) -> list[str]:
     """What a loader would mix with the new model. Other files, and other folders, stay."""
     folders = {name.partition("/")[0] for name in files if "/" in name}
@@ -100,7 +107,7 @@ def _spare_card(remote: Folder, contents: Contents, files: Upload) -> None:
     if MODEL_CARD not in remote.names or _has_users_card(contents):
         return
     others = remote.names - files.keys()
-    if contents.path.is_file() and (
+    if not _takes_the_models_place(contents) and (
         PIPELINE in others or any(map(STANDARD_NAME.fullmatch, others))
     ):
         files.pop(RECIPE, None)
