@@ -94,6 +94,8 @@ def test_a_file_is_read_alone_and_recorded_with_its_commit(hub, tmp_path):
     assert (ws.merge(out / "recipe.yml")["fc.weight"].numpy() == 4).all()
     with pytest.raises(InputError, match=r"v2\.safetensors is not in the Hugging Face cache"):
         ws.load("owner/files/v2.safetensors@new")
+    with pytest.raises(InputError, match="several checkpoints"):  # though only one is cached
+        ws.load("owner/files@new")
 
 
 def test_subfolders_hold_models_and_adapters(hub, llamas, tmp_path):

@@ -31,7 +31,7 @@ from weightsmith.diagnostics.errors import (
     warn,
 )
 from weightsmith.runtime.fs.files import File, Handle, LocalFile
-from weightsmith.weights.io.formats.side_files import belongs_to_tokenizer
+from weightsmith.weights.io.formats.side_files import PIPELINE, belongs_to_tokenizer
 from weightsmith.weights.io.hub_failures import causes, described, endpoint, response_of, status_of
 from weightsmith.weights.tensor.files import Folder
 
@@ -198,17 +198,19 @@ class HubFolder(Folder):
 
 
 class UncachedFile(File):
-    """Stands for a side file that the cache lacks, so that whatever needs it is refused."""
+    """Stands for a file that the cache lacks, so that whatever needs it is refused."""
 
     def __init__(self, folder: HubFolder, name: str) -> None:
         self.label = f"{folder.label}/{name}"
         self.size = 0
-        self._snapshot = folder.location
+        self._advice = "Run this once online."
+        if not name.lower().endswith((".safetensors", ".gguf", ".ckpt", ".bin", PIPELINE)):
+            self._advice += f" To do without the file, name the model as {folder.location}."
 
     def path(self) -> Path:
         raise InputError(
-            f"{self.label} is not in the Hugging Face cache, and the Hub is not in reach. Run this "
-            f"once online. To do without the file, name the model as {self._snapshot}."
+            f"{self.label} is not in the Hugging Face cache, and the Hub is not in reach. "
+            f"{self._advice}"
         )
 
     def open(self) -> Handle:

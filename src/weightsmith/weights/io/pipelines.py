@@ -22,7 +22,7 @@ _OFTEN_DELETED = ("safety_checker", "feature_extractor")
 
 class PipelineFormat(FolderFormat):
     def detect(self, folder: Folder) -> bool:
-        if PIPELINE not in folder.names:
+        if PIPELINE not in folder.names | folder.uncached:
             return False
         # The first pipelines kept their one model at the top, and are read as that model.
         is_flat = CONFIG in folder.names and any(map(STANDARD_NAME.fullmatch, folder.names))

@@ -94,7 +94,8 @@ def _several(folder: Folder, names: list[str]) -> InputError:
 def read_weights(folder: Folder) -> Checkpoint:
     if entry := usual_entry(folder):
         return read_entry(folder, entry)
-    names = [name for name in folder.names if "/" not in name]
+    # Offline, the one file that happens to be cached must not stand for the whole repository.
+    names = [name for name in folder.names | folder.uncached if "/" not in name]
     suffixes = weight_suffixes()
     for suffix in [*(suffix + INDEX for suffix in suffixes), *suffixes]:
         found = sorted(
