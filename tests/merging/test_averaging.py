@@ -54,6 +54,11 @@ def test_the_command_averages_the_last_checkpoints_and_lists_them(run, tmp_path,
     assert lines == [f"0.3333  {run}/checkpoint-{step}" for step in STEPS[1:]]
 
 
+def test_a_trainers_folder_named_as_a_model_points_to_a_checkpoint(run):
+    with pytest.raises(InputError, match=f"such as {run}/checkpoint-"):
+        ws.load(run)
+
+
 @pytest.mark.parametrize("decay", [0, 0.8])
 def test_a_moving_average_goes_by_step_however_the_shell_lists_them(run, decay):
     expected = moving_average(states_of(run), decay)

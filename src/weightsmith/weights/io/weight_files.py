@@ -114,12 +114,12 @@ def read_weights(folder: Folder) -> Checkpoint:
             raise _several(folder, found)
         if found:
             return read_entry(folder, found[0])
-    advice = "Name the folder that holds them."
+    advice, whole = "Name the folder that holds them.", folder.label
     if folder.revision:
-        advice = fetch_again(folder)
-        places = (PurePosixPath(name) for name in sorted(folder.names))
-        if inner := [str(place.parent) for place in places if is_weight_file(place.name)]:
-            advice = f"Name the subfolder that holds them, such as {hub_name(folder)}/{inner[0]}."
+        advice, whole = fetch_again(folder), hub_name(folder)
+    places = (PurePosixPath(name) for name in sorted(folder.names))
+    if inner := [str(place.parent) for place in places if is_weight_file(place.name)]:
+        advice = f"Name the subfolder that holds them, such as {whole}/{inner[0]}."
     raise NoWeightsError(
         f"{folder.label} holds no weights (no {', '.join(suffixes)} file). {advice}"
     )
