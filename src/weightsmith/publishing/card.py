@@ -12,7 +12,7 @@ from weightsmith.config.names import BASE
 from weightsmith.diagnostics.errors import InputError, WeightsmithNote, warn
 from weightsmith.publishing.contents import ADAPTER_CONFIG, Contents
 from weightsmith.publishing.local_paths import is_local, last_name, typed_paths
-from weightsmith.publishing.scores import Scored, scores_section
+from weightsmith.publishing.scores import ExperimentScores, scores_section
 from weightsmith.runtime.fs.files import LocalFile
 from weightsmith.runtime.fs.json_files import read_json
 from weightsmith.runtime.fs.privacy import without_folders
@@ -29,7 +29,11 @@ _FACTOR = re.compile(r"(^|[._])(lora|lokr|hada)[._]")
 
 
 def card_for(
-    contents: Contents, name: str, saved: str | None, recipe: str | None, found: Scored | None
+    contents: Contents,
+    name: str,
+    saved: str | None,
+    recipe: str | None,
+    found: ExperimentScores | None,
 ) -> bytes:
     """`saved` is the card that a merge wrote. It has the lineage, and says what data was used."""
     metadata, body = _split(saved or "")

@@ -20,13 +20,13 @@ from weightsmith.weights.loading import load
 
 
 @dataclass(frozen=True)
-class Scored:
+class ExperimentScores:
     results: ResultsData
     row: Row
     merge_folder: Path  # for an export, that of the merge that it was made from
 
 
-def scored(contents: Contents) -> Scored | None:
+def scored(contents: Contents) -> ExperimentScores | None:
     """For `merges/NAME` or `exports/NAME` in an experiment's folder."""
     path = Path(os.path.realpath(contents.path))
     experiment, kind = path.parent.parent, path.parent.name
@@ -38,7 +38,7 @@ def scored(contents: Contents) -> Scored | None:
             if not _is_as_scored(path, row):
                 break
             merge = row.export.merge if row.export else row.name
-            return Scored(results, row, experiment / "merges" / file_name(merge))
+            return ExperimentScores(results, row, experiment / "merges" / file_name(merge))
     warn(f"The card has no scores, as {experiment / RESULTS_FILE} has none of these very weights.")
     return None
 
@@ -52,7 +52,7 @@ def _is_as_scored(path: Path, row: Row) -> bool:
     return row.export.size in (total, total - sizes.get(MODEL_CARD, 0))  # a card may be added
 
 
-def scores_section(found: Scored) -> str:
+def scores_section(found: ExperimentScores) -> str:
     results, own = found.results, found.row
     titles = {BASE: "Base", EXPERTS: "The task's expert"}
     if own.export:

@@ -51,7 +51,7 @@ class _Key:
 
 
 @dataclass(frozen=True)
-class Window:
+class FilePart:
     """A run of a file's bytes, seen as a file of its own."""
 
     file: File
@@ -65,7 +65,9 @@ class Window:
 class LimitedReader:
     """A buffered, seekable view of a file that hands out `allowance` bytes at most."""
 
-    def __init__(self, file: File | Window, position: int = 0, allowance: int = MAX_BYTES) -> None:
+    def __init__(
+        self, file: File | FilePart, position: int = 0, allowance: int = MAX_BYTES
+    ) -> None:
         self._file = file
         self._position = position
         self._allowance = self._left = allowance

@@ -15,11 +15,11 @@ from weightsmith.diagnostics.errors import InputError, listing, warn
 from weightsmith.runtime.fs.files import File
 from weightsmith.weights.io.formats.pickles import (
     MAX_NAME,
+    FilePart,
     LimitedReader,
     LimitError,
     Placeholder,
     Unpickler,
-    Window,
     as_dict,
 )
 from weightsmith.weights.tensor.dtypes import DType
@@ -108,7 +108,7 @@ class TorchArchive:
 
     def __init__(self, file: File, start: int = 0, size: int | None = None) -> None:
         self._file = file
-        self._bytes = Window(file, start, file.size if size is None else size)
+        self._bytes = FilePart(file, start, file.size if size is None else size)
         self._handle = file.open()  # held, so that the many small reads share it
         self._unpickler = Unpickler(self._persistent)
         self._itemsizes: dict[str, int] = {}
