@@ -163,6 +163,8 @@ def test_layers_that_transformers_splits_get_their_loaded_names(tmp_path):
     lora = extract_lora(*paths, rank=16).save(tmp_path / "lora", fsync=False)
     rebuilt = peft.PeftModel.from_pretrained(base, lora)
     torch.testing.assert_close(logits(rebuilt), logits(model), atol=2e-5, rtol=1e-4)
+    expected = ws.load(paths[0]).state_dict()
+    torch.testing.assert_close(ws.load(f"{paths[1]}+{lora}").state_dict(), expected)
 
 
 def test_command_extracts_a_recipe(llamas, tmp_path, capsys):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import TypeVar
@@ -27,12 +27,13 @@ from weightsmith.weights.interop.adapters.names import find_names, live_names
 from weightsmith.weights.interop.conversions import conversions_of, rules_for
 from weightsmith.weights.interop.layouts import in_layout_of
 from weightsmith.weights.naming import core_name
-from weightsmith.weights.roles import is_head_weight
+from weightsmith.weights.roles import is_head_weight, ties_embeddings
 from weightsmith.weights.tensor.lazy import LazyTensor
 
 Value = TypeVar("Value")
 
 _WEIGHT = re.compile(r"(.+)[._]weight")  # OpenCLIP has `in_proj_weight`
+_OF_AN_EXPERT = re.compile(r"\.experts\.\d")
 
 
 def placed_on(base: Checkpoint, adapter: Adapter) -> tuple[Adapter, dict[str, Slot]]:
@@ -54,6 +55,8 @@ def placed_on(base: Checkpoint, adapter: Adapter) -> tuple[Adapter, dict[str, Sl
     ]
     if not lost:
         return replace(adapter, changes=changes), slots
+    slots = {**slots, **_split_while_loading(base, {module: changes[module] for module in lost})}
+    lost = [module for module in lost if module not in slots]
     layers = _Layers(base)
     components = {split_component(module)[0] for module in changes}
     for module in lost:
@@ -71,11 +74,51 @@ def placed_on(base: Checkpoint, adapter: Adapter) -> tuple[Adapter, dict[str, Sl
     return replace(adapter, changes=changes), slots
 
 
+def _split_while_loading(base: Checkpoint, changes: Mapping[str, Change]) -> dict[str, Slot]:
+    """The slots of the layers that transformers cuts out of one stored weight."""
+    if not base.config:
+        return {}
+    rules, slots = rules_for([base.config]), {}
+    modules = _unambiguous((core_name(f"{module}.weight"), module) for module in changes)
+    for name, weight in base.items():
+        if weight.ndim != 2 or _OF_AN_EXPERT.search(name):
+            continue
+        for conversion in conversions_of(name, rules):
+            parts = [modules.get(core_name(part), "") for part in conversion.names]
+            if len(parts) > 1:
+                heights = [changes[part].shape[0] if part else None for part in parts]
+                for at, rows in _rows_of_parts(heights, weight.shape[0]).items():
+                    width = weight.shape[1]
+                    slots[parts[at]] = Slot(name, rows.start * width, (len(rows), width))
+    return slots
+
+
+def _rows_of_parts(heights: Sequence[int | None], total: int) -> dict[int, range]:
+    """Only the adapter tells the heights, so a part needs those of all before it or after it."""
+    known = [height or 0 for height in heights]
+    if sum(known) > total or (sum(known) == total) != all(heights):
+        return {}
+    rows = {}
+    for at, height in enumerate(known):
+        if height and all(known[:at]):
+            rows[at] = range(sum(known[:at]), sum(known[: at + 1]))
+        elif all(known[at:]):
+            rows[at] = range(total - sum(known[at:]), total - sum(known[at + 1 :]))
+    return rows
+
+
+def _is_tied_head(name: str, base: Checkpoint) -> bool:
+    """Such a head is not stored, under this name or another."""
+    return is_head_weight(name) and ties_embeddings(base.config)
+
+
 def _as_stored(tensors: Mapping[str, LazyTensor], base: Checkpoint) -> Mapping[str, LazyTensor]:
     """Whole tensors that transformers renamed or fused while loading, as the base stores them."""
     found = find_names(tensors, base)
     lost = {
-        name: x for name, x in tensors.items() if name not in found and not is_head_weight(name)
+        name: x
+        for name, x in tensors.items()
+        if name not in found and not _is_tied_head(name, base)
     }
     if not lost:
         return tensors
@@ -115,14 +158,14 @@ class _Layers:
         return _unambiguous(
             (core_name(conversion.names[0]), name)
             for name in self._base
-            if name.endswith(".weight") and not re.search(r"\.experts\.\d", name)
+            if name.endswith(".weight") and not _OF_AN_EXPERT.search(name)
             for conversion in conversions_of(name, rules)
             if len(conversion.names) == 1 and not conversion.place
         )
 
     def find(self, module: str, change: Change) -> list[tuple[str, Change, Slot | None]]:
         name = self._whole.get(spelling(module), "")
-        if not name and self._base.config and not is_head_weight(f"{module}.weight"):
+        if not name and self._base.config and not _is_tied_head(f"{module}.weight", self._base):
             name = self._renamed.get(core_name(f"{module}.weight"), "")
         if name.endswith(".weight"):
             return [(name[:-7], change, None)]
