@@ -157,6 +157,14 @@ def test_an_unknown_layout_keeps_the_block_names_of_diffusers(sdxl, tmp_path):
     assert "lora_unet_output_blocks_1_1_proj_in.alpha" in load_file(renamed)
 
 
+@pytest.mark.parametrize(("prefix", "block"), [("te", "middle_block.1"), ("te1", "mid_block")])
+def test_a_text_encoder_keeps_its_prefix(tmp_path, prefix, block):
+    tensors = kohya_parts(f"lora_{prefix}_text_model.encoder.layers.0.mlp.fc1", (4, 4), 2, 1.0)
+    tensors |= kohya_parts(f"lora_unet_{block}.proj_in", (4, 4), 2, 1.0)
+    save_file(tensors, file := tmp_path / "x.safetensors")
+    assert load_file(ws.convert(file, tmp_path / "out.safetensors")).keys() == tensors.keys()
+
+
 def test_an_alpha_of_zero_is_refused(tmp_path):
     save_file(kohya_parts("lora_unet_conv_in", (4, 4), 2, 0.0), file := tmp_path / "x.safetensors")
     with pytest.raises(InputError, match=r"x\.safetensors: The alpha of lora_unet_conv_in is 0"):

@@ -78,8 +78,7 @@ def write(adapter: Adapter) -> Checkpoint:
     limits.only_changes(adapter)
     limits.no_implied_head(adapter)
     prefixes = dict(_PREFIXES)
-    # The first text encoder has a number in all models since Stable Diffusion 2.
-    if any(has_original_name(x) or x.startswith("text_encoder_") for x in adapter.changes):
+    if _numbers_text_encoder(adapter):
         prefixes["text_encoder"] = "lora_te1"
     if is_of_wrapper(adapter):
         prefixes |= dict.fromkeys(DENOISERS, "lycoris")
@@ -98,6 +97,15 @@ def write(adapter: Adapter) -> Checkpoint:
         tensors |= {f"{key}.{ending}": x for ending, x in _parts(change).items()}
     # diffusers reads kohya's names too, and looks for this file in a folder.
     return Checkpoint(tensors, weights_file=DIFFUSERS_WEIGHTS)
+
+
+def _numbers_text_encoder(adapter: Adapter) -> bool:
+    """The first text encoder has a number in all models since Stable Diffusion 2."""
+    if any(module.startswith("text_encoder_") for module in adapter.changes):
+        return True
+    if own := {key[:8] for key in adapter.stored} & {"lora_te_", "lora_te1"}:
+        return "lora_te1" in own
+    return any(map(has_original_name, adapter.changes))
 
 
 def _parts(change: Change) -> Parts:
