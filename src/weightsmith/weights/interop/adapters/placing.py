@@ -78,7 +78,7 @@ def _split_while_loading(base: Checkpoint, changes: Mapping[str, Change]) -> dic
     """The slots of the layers that transformers cuts out of one stored weight."""
     if not base.config:
         return {}
-    rules, slots = rules_for([base.config]), {}
+    rules, slots = rules_for([base.config]), dict[str, Slot]()
     modules = _unambiguous((core_name(f"{module}.weight"), module) for module in changes)
     for name, weight in base.items():
         if weight.ndim != 2 or _OF_AN_EXPERT.search(name):
