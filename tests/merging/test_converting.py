@@ -41,3 +41,11 @@ def test_a_base_of_another_size_is_refused(base, tmp_path, change, fault):
 def test_a_model_has_no_dialect(base, tmp_path):
     with pytest.raises(ws.InputError, match="Only an adapter"):
         ws.convert(base, tmp_path / "out", dialect="mlx")
+
+
+def test_a_lent_config_ties_a_head_that_was_stored_twice(tmp_path):
+    model = tiny.llama(tie_word_embeddings=True)
+    base = tiny.saved(model, tmp_path / "base")
+    weights = {name: x.clone() for name, x in model.state_dict().items()}
+    out = ws.convert(weights, tmp_path / "out", base=base)
+    assert ws.load(out).keys() == ws.load(base).keys()

@@ -11,6 +11,7 @@ from weightsmith.config.paths import local_path
 from weightsmith.diagnostics.errors import InputError, listing
 from weightsmith.merging.architecture.layers import in_layer
 from weightsmith.weights.checkpoint import Checkpoint
+from weightsmith.weights.comparing import with_head_tied
 from weightsmith.weights.io.formats.side_files import belongs_to_tokenizer, vocabulary_files
 from weightsmith.weights.io.writer import check_name
 from weightsmith.weights.loading import ModelLoader, load, load_adapter
@@ -52,7 +53,7 @@ def converted(source: Any, out: Path, dialect: str | None, base: Any) -> Checkpo
     model = loader.load(source) if is_named else load(source)
     if base is None:
         return model
-    return _with_files_of(model, _lender(base))
+    return with_head_tied(_with_files_of(model, _lender(base)))
 
 
 def _converted_adapter(source: Any, out: Path, dialect: str | None, base: Any) -> Checkpoint:

@@ -136,7 +136,7 @@ def rounding_error(factors: LowRankFactors, dtype: DType) -> float:
     for block, error in _with_errors(factors.right.T, dtype):
         both = np.concatenate([block + error, error], axis=1)
         of_right += both.T @ both
-    return math.sqrt(max(0, np.vdot(of_left, of_right)))
+    return math.sqrt(max(0.0, float(np.vdot(of_left, of_right))))
 
 
 def _with_errors(factor: Array, dtype: DType) -> Iterator[tuple[Array, Array]]:
