@@ -14,7 +14,7 @@ from typing import Any
 from weightsmith.diagnostics.findings import Findings
 from weightsmith.diagnostics.text import table
 from weightsmith.merging.adapters.card import adapter_record
-from weightsmith.merging.adapters.combining import Combination
+from weightsmith.merging.adapters.combining import AdapterCombination
 from weightsmith.merging.adapters.differences import DEFAULT_RANK, Accuracy, Factorer, Progress
 from weightsmith.merging.adapters.inputs import RecipeInputs
 from weightsmith.merging.adapters.linearity import is_linear
@@ -26,7 +26,7 @@ from weightsmith.merging.planning.plan import Plan
 from weightsmith.merging.preview import stage_tables
 from weightsmith.merging.recipe.reading import recipe_documents
 from weightsmith.weights.checkpoint import Checkpoint
-from weightsmith.weights.interop.adapters.changes import LowRank
+from weightsmith.weights.interop.adapters.changes import LoraChange
 from weightsmith.weights.interop.adapters.dialects import DIALECTS, checked_dialect
 from weightsmith.weights.io.formats.metadata import combined
 
@@ -60,7 +60,7 @@ class AdapterPlan:
     inputs: RecipeInputs
     merge: Plan
     base: Checkpoint
-    combination: Combination | None  # None where the merged model is compared with the base
+    combination: AdapterCombination | None  # None where the merged model is compared with the base
     accuracy: Accuracy
     dialect: str | None  # None for the one that suits the model
 
@@ -99,7 +99,7 @@ class AdapterPlan:
     def _accuracy_to_reach(self) -> Accuracy:
         """A LoHa or a LoKr has no pair of factors, so its true rank must be found."""
         changes = [x for adapter in self.inputs.distinct_adapters for x in adapter.changes.values()]
-        is_plain = all(isinstance(change, LowRank) for change in changes)
+        is_plain = all(isinstance(change, LoraChange) for change in changes)
         if self._is_exact and not is_plain and self.accuracy == Accuracy():
             return Accuracy(max_error=_FLOAT32_ERROR, is_implied=True)
         return self.accuracy

@@ -34,7 +34,7 @@ from weightsmith.weights.comparing import equal
 from weightsmith.weights.engine.expressions import Expression
 from weightsmith.weights.engine.statistics import dots
 from weightsmith.weights.engine.steps import unrounded
-from weightsmith.weights.interop.adapters.changes import LowRank
+from weightsmith.weights.interop.adapters.changes import LoraChange
 from weightsmith.weights.interop.adapters.dialects import checked_dialect
 from weightsmith.weights.interop.adapters.exporting import (
     as_adapter,
@@ -134,7 +134,7 @@ def extract(
             "extract. Check that the model and the base are the ones that you meant."
         )
     factorer.warn_of_misses(factors)
-    loras = {name: LowRank(layer.a, layer.b) for name, layer in factors.items()}
+    loras = {name: LoraChange(layer.a, layer.b) for name, layer in factors.items()}
     if of_diffusion and (dialect not in (None, "peft") or not model.config):
         if norms:
             warn(

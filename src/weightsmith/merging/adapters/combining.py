@@ -18,7 +18,7 @@ from weightsmith.weights.checkpoint import Checkpoint
 from weightsmith.weights.engine.engine import running
 from weightsmith.weights.engine.steps import unrounded
 from weightsmith.weights.interop.adapters.adapter import BASE_KEY, LABELS, Adapter
-from weightsmith.weights.interop.adapters.changes import Change, LowRank
+from weightsmith.weights.interop.adapters.changes import Change, LoraChange
 from weightsmith.weights.interop.adapters.diffusion_names import (
     in_diffusers_names,
     module_key,
@@ -37,7 +37,7 @@ from weightsmith.weights.tensor.lazy import LazyTensor, ancestry
 _OF_THE_MODEL = ("task_type", "auto_mapping", "fan_in_fan_out", "modules_to_save", "peft_version")
 
 
-class Combination:
+class AdapterCombination:
     """`modules` gives the adapters' module for each weight of the plan that they change.
 
     The plan is on `base`, which may only stand in for the true one.
@@ -52,7 +52,7 @@ class Combination:
         true_base: Checkpoint | None,
     ) -> None:
         self.true_base = true_base
-        self._model, self._base, self._modules = plan.checkpoint, base, modules
+        self._model, self._base, self._module_of = plan.checkpoint, base, modules
         self._inputs, self._adapters = inputs, inputs.distinct_adapters
         self._copies = stored_copies(plan.stages)
         self._of_base = set(base.values())
@@ -72,7 +72,7 @@ class Combination:
     def result(
         self, factorer: Factorer, dialect: str | None, progress: Progress | None
     ) -> Extraction:
-        weights = {name: self._model[name] for name in self._modules}
+        weights = {name: self._model[name] for name in self._module_of}
         found = for_each_tensor(lambda name: self._factor(name, factorer), weights, progress)
         layers = {name: layer for name, layer in found.items() if layer is not None}
         if not layers:
@@ -111,12 +111,12 @@ class Combination:
             module_key(module)
             for adapter in self._adapters
             for module, change in adapter.changes.items()
-            if isinstance(change, LowRank) and change.is_embedding
+            if isinstance(change, LoraChange) and change.is_embedding
         }
         changes: dict[str, Change] = {}
         for name, layer in layers.items():
-            module = self._modules[name]
-            changes[module] = LowRank(
+            module = self._module_of[name]
+            changes[module] = LoraChange(
                 a=layer.a, b=layer.b, is_embedding=module_key(module) in embeddings
             )
         if have_mixed_names(self._adapters):
@@ -205,7 +205,7 @@ def modules_on(models: Mapping[Checkpoint, Adapter]) -> dict[str, str] | None:
         waiting = {
             (change.a, change.b): module
             for module, change in adapter.changes.items()
-            if isinstance(change, LowRank)
+            if isinstance(change, LoraChange)
         }
         if len(waiting) < len(adapter.changes):
             return None

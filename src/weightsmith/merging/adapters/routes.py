@@ -8,7 +8,7 @@ from typing import NamedTuple
 from weightsmith.diagnostics.errors import InputError
 from weightsmith.diagnostics.findings import Findings
 from weightsmith.merging.adapters.absent_base import AbsentBase, check_one_base, entries_of
-from weightsmith.merging.adapters.combining import Combination, modules_on
+from weightsmith.merging.adapters.combining import AdapterCombination, modules_on
 from weightsmith.merging.adapters.inputs import AdapterInput, RecipeInputs
 from weightsmith.merging.adapters.linearity import check_base_is_kept, check_layers_stay, is_linear
 from weightsmith.merging.adapters.needs import needs_of_layout, needs_of_weights
@@ -22,7 +22,7 @@ _UNROUNDED = {"dtype": None, "out_dtype": None}
 class Route(NamedTuple):
     merge: Plan
     base: Checkpoint  # the true one, or its stand-in
-    combination: Combination | None  # None where the merged model is compared with the base
+    combination: AdapterCombination | None  # None where the merged model is compared with the base
 
 
 class Router:
@@ -80,7 +80,7 @@ class Router:
         if modules is None or any(adapter.whole for adapter in self._adapters):
             return None
         merge = self._by_comparing(base).merge
-        return Route(merge, base, Combination(merge, inputs, modules, base, base))
+        return Route(merge, base, AdapterCombination(merge, inputs, modules, base, base))
 
     def _on_stand_in(self, true_base: Checkpoint | None) -> Route:
         inputs = self._inputs
@@ -88,7 +88,9 @@ class Router:
             check_one_base(self._adapters)
         absent = AbsentBase(self._adapters, self._recipes, inputs.base_location)
         merge = self._plan(absent.checkpoint, lambda given: absent.with_adapter(given.adapter))
-        combination = Combination(merge, inputs, absent.modules, absent.checkpoint, true_base)
+        combination = AdapterCombination(
+            merge, inputs, absent.modules, absent.checkpoint, true_base
+        )
         if names := combination.depending_on_base():
             reason = f"the adapters hold {names[0]} in full, and their weights do not sum to 1"
             return self._by_comparing(self._needed_base(reason))

@@ -53,7 +53,7 @@ _LISTS = [
 ]
 
 
-class Block(NamedTuple):
+class DiffusionBlock(NamedTuple):
     """Where a tensor lies in a diffusion model."""
 
     stack: str  # down, mid, up, double or single, or "" for anything else
@@ -106,7 +106,7 @@ def block_positions(names: Iterable[str]) -> dict[str, float]:
 
 
 @lru_cache(maxsize=1 << 12)
-def block_of(name: str) -> Block | None:
+def block_of(name: str) -> DiffusionBlock | None:
     """None for a tensor that is not of a denoiser or of its text encoders."""
     if match := _TEXT_ENCODER.match(name):
         number = int(match["pipeline"] or match["kohya"] or int(match["original"] or 0) + 1)
@@ -120,7 +120,7 @@ def _underscored(name: str) -> str:
     return re.sub(r"[./]", "_", name)
 
 
-def _of_text_encoder(number: int, rest: str) -> Block:
+def _of_text_encoder(number: int, rest: str) -> DiffusionBlock:
     prefixes = [f"lora_te{number}_", f"text_encoder_{number}_"]
     if number == 1:
         prefixes = ["lora_te_", "lora_te1_", "text_encoder_"]
@@ -129,10 +129,10 @@ def _of_text_encoder(number: int, rest: str) -> Block:
         kind = "T5"
     elif rest.startswith(("encoder_layers_", "embeddings_")):  # transformers 5 drops the prefix
         rest = f"text_model_{rest}"
-    return Block("", 0, ("BASE", kind), tuple(prefix + rest for prefix in prefixes))
+    return DiffusionBlock("", 0, ("BASE", kind), tuple(prefix + rest for prefix in prefixes))
 
 
-def _of_denoiser(name: str) -> Block:
+def _of_denoiser(name: str) -> DiffusionBlock:
     stack, number, labels, other = "", 0, [], name
     if match := _MIDDLE.fullmatch(name):
         stack, labels, other = "mid", ["M00"], _other_middle(match["rest"])
@@ -160,7 +160,7 @@ def _of_denoiser(name: str) -> Block:
         labels = ["OUT"]
     prefixes = "lora_unet_", "lora_transformer_"
     spellings = tuple(prefix + rest for prefix in prefixes for rest in (name, other))
-    return Block(stack, number, tuple(labels), spellings)
+    return DiffusionBlock(stack, number, tuple(labels), spellings)
 
 
 def _other_middle(rest: str) -> str:

@@ -21,7 +21,7 @@ from weightsmith.weights.gguf.settings import Settings, settings_of
 from weightsmith.weights.gguf.slots import EMBEDDING, HEAD, TensorSlot
 from weightsmith.weights.gguf.tensors import Tensors, text_name
 from weightsmith.weights.interop.adapters.adapter import Adapter
-from weightsmith.weights.interop.adapters.changes import LowRank
+from weightsmith.weights.interop.adapters.changes import LoraChange
 from weightsmith.weights.interop.adapters.dialects import parsed
 from weightsmith.weights.interop.adapters.factors import Transposed
 from weightsmith.weights.io.formats.format import Layout, OutputOptions
@@ -85,7 +85,7 @@ def _own_base(adapter: Adapter) -> Checkpoint:
         ) from error
 
 
-def _plain_loras(adapter: Adapter, base: Checkpoint) -> dict[str, LowRank]:
+def _plain_loras(adapter: Adapter, base: Checkpoint) -> dict[str, LoraChange]:
     # peft saves an adapted embedding or head whole too, even if it is still the base's own.
     whole = [name for name, x in adapter.whole.items() if not _is_in(base, name, x)]
     if whole := [*whole, *adapter.token_rows]:
@@ -96,7 +96,7 @@ def _plain_loras(adapter: Adapter, base: Checkpoint) -> dict[str, LowRank]:
         raise InputError("It has a task's own head, for which GGUF has no place.")
     loras = {}
     for module, change in adapter.changes.items():
-        if not isinstance(change, LowRank):
+        if not isinstance(change, LoraChange):
             raise InputError(f"{module} is {change.kind}, which llama.cpp lacks. {_MERGE_IT}")
         if change.magnitude is not None or change.bias is not None:
             raise InputError(f"{module} has DoRA or lora_bias, which llama.cpp lacks. {_MERGE_IT}")
@@ -112,7 +112,7 @@ def _is_in(base: Checkpoint, name: str, tensor: LazyTensor) -> bool:
     return equal(base[name], tensor)
 
 
-def _factors(settings: Settings, loras: Mapping[str, LowRank]) -> tuple[float, Tensors]:
+def _factors(settings: Settings, loras: Mapping[str, LoraChange]) -> tuple[float, Tensors]:
     """The file's alpha, and its tensors. A module with another alpha makes up for it in B."""
     first = next(iter(loras.values()))
     alpha = float(np.float32(abs(first.scale) * first.rank or first.rank))
@@ -136,7 +136,7 @@ def _factors(settings: Settings, loras: Mapping[str, LowRank]) -> tuple[float, T
 
 
 def _check_fit(
-    settings: Settings, slot: TensorSlot, modules: list[str], loras: list[LowRank]
+    settings: Settings, slot: TensorSlot, modules: list[str], loras: list[LoraChange]
 ) -> None:
     if slot.name in (EMBEDDING, HEAD) and settings.is_tied:
         raise InputError(
@@ -156,7 +156,7 @@ def _check_fit(
             )
 
 
-def _pair(slot: TensorSlot, loras: Sequence[LowRank]) -> tuple[LazyTensor, LazyTensor]:
+def _pair(slot: TensorSlot, loras: Sequence[LoraChange]) -> tuple[LazyTensor, LazyTensor]:
     if slot.name == EMBEDDING:  # llama.cpp looks a token up among the rows of A
         lora = loras[0].as_embedding(True)
         return Transposed(lora.a), lora.b

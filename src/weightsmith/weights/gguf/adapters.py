@@ -27,7 +27,7 @@ from weightsmith.weights.gguf.settings import Settings, settings_of
 from weightsmith.weights.gguf.slots import EMBEDDING, TensorSlot, slots_of
 from weightsmith.weights.gguf.tensors import Tensors
 from weightsmith.weights.interop.adapters.adapter import BASE_KEY, Adapter
-from weightsmith.weights.interop.adapters.changes import LowRank
+from weightsmith.weights.interop.adapters.changes import LoraChange
 from weightsmith.weights.interop.adapters.factors import Transposed
 from weightsmith.weights.io.formats.side_files import Json
 from weightsmith.weights.io.locations import Location
@@ -82,7 +82,7 @@ def _base_config(metadata: Metadata, base: Checkpoint | None) -> Json:
     return config
 
 
-def _changes(settings: Settings, stored: GgufSource) -> dict[str, LowRank]:
+def _changes(settings: Settings, stored: GgufSource) -> dict[str, LoraChange]:
     alpha = _alpha(settings, stored.metadata)
     tensors = stored.tensors
     # peft can adapt Granite's experts only under their fused names.
@@ -135,12 +135,12 @@ def _check_stored(slot: TensorSlot, a: LazyTensor, b: LazyTensor) -> None:
         )
 
 
-def _loras(slots: Sequence[TensorSlot], tensors: Tensors) -> list[LowRank]:
+def _loras(slots: Sequence[TensorSlot], tensors: Tensors) -> list[LoraChange]:
     """For one slot, or for the gate and up of a matrix that transformers keeps as one."""
     first = slots[0]
     a = tensors[first.name + A]
     if first.name == EMBEDDING:
-        return [LowRank(Transposed(a), tensors[first.name + B], is_embedding=True)]
+        return [LoraChange(Transposed(a), tensors[first.name + B], is_embedding=True)]
     if first.half is not None:
         other = tensors[slots[-1].name + A]
         if len(slots) != 2 or other.shape != a.shape or not equal(a, other):
@@ -149,4 +149,4 @@ def _loras(slots: Sequence[TensorSlot], tensors: Tensors) -> list[LowRank]:
             )
     restored_b = restored(slots, {slot.name: tensors[slot.name + B] for slot in slots})
     each_b = [matrix for b in restored_b.values() for matrix in matrices(b)]
-    return [LowRank(*pair) for pair in zip(matrices(a), each_b, strict=True)]
+    return [LoraChange(*pair) for pair in zip(matrices(a), each_b, strict=True)]

@@ -53,11 +53,11 @@ class Change(ABC):
         )
 
     def _with_outputs(self, rows: range) -> Change:
-        return Difference(rows_of(self.delta(), rows))
+        return FullChange(rows_of(self.delta(), rows))
 
 
 @dataclass(frozen=True)
-class LowRank(Change):
+class LoraChange(Change):
     """LoRA: `b @ a`."""
 
     kind = "LoRA"
@@ -76,7 +76,7 @@ class LowRank(Change):
     def delta(self) -> LazyTensor:
         return Product(self.b, self.a, self.shape, transposed=False)
 
-    def with_scale(self, scale: float) -> LowRank:
+    def with_scale(self, scale: float) -> LoraChange:
         """The same change with another scale, for which `b` makes up."""
         if scale == self.scale:
             return self
@@ -84,7 +84,7 @@ class LowRank(Change):
         bias = self.bias and scaled(self.bias, factor)
         return replace(self, b=scaled(self.b, factor), bias=bias, scale=scale)
 
-    def padded(self, rank: int) -> LowRank:
+    def padded(self, rank: int) -> LoraChange:
         """The same change with a higher rank, for dialects that have only one."""
         if rank == self.rank:
             return self
@@ -95,21 +95,21 @@ class LowRank(Change):
 
         return replace(self, a=pad(self.a), b=Transposed(pad(Transposed(self.b))))
 
-    def transposed(self) -> LowRank:
+    def transposed(self) -> LoraChange:
         """The factors of the transposed matrix."""
         by_input = self.magnitude is not None and not self.magnitude_by_input
         return replace(
             self, a=Transposed(self.b), b=Transposed(self.a), magnitude_by_input=by_input
         )
 
-    def as_embedding(self, is_embedding: bool) -> LowRank:
+    def as_embedding(self, is_embedding: bool) -> LoraChange:
         """The same change, where a dialect takes an embedding's inputs for its outputs."""
         if is_embedding == self.is_embedding:
             return self
         return replace(self.transposed(), is_embedding=is_embedding)
 
     def _with_outputs(self, rows: range) -> Change:
-        return LowRank(self.a, rows_of(self.b, rows))
+        return LoraChange(self.a, rows_of(self.b, rows))
 
 
 @dataclass(frozen=True)
@@ -118,8 +118,8 @@ class Hadamard(Change):
 
     kind = "LoHa"
 
-    first: LowRank
-    second: LowRank
+    first: LoraChange
+    second: LoraChange
     parts: Mapping[str, LazyTensor] = field(default_factory=dict)  # as LyCORIS stores them
 
     @property
@@ -150,7 +150,7 @@ class Kronecker(Change):
 
 
 @dataclass(frozen=True)
-class Difference(Change):
+class FullChange(Change):
     """A change that is stored in full, as LyCORIS does for norms."""
 
     kind = "a full difference"
@@ -173,6 +173,6 @@ class TokenRows:
     rows: LazyTensor
 
 
-def stored_b(change: LowRank) -> LazyTensor:
+def stored_b(change: LoraChange) -> LazyTensor:
     """`b` as files hold it: for a convolution it is a kernel of size one."""
     return reshaped(change.b, (*change.b.shape, *[1] * (change.a.ndim - 2)))

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from weightsmith.diagnostics.errors import InputError
 from weightsmith.weights.checkpoint import Checkpoint
 from weightsmith.weights.interop.adapters.adapter import MERGE_IN_PEFT, Adapter
-from weightsmith.weights.interop.adapters.changes import Change, LowRank
+from weightsmith.weights.interop.adapters.changes import Change, LoraChange
 from weightsmith.weights.interop.adapters.lora import Slot
 from weightsmith.weights.naming import core_name
 from weightsmith.weights.tensor.lazy import Shape
@@ -46,7 +46,7 @@ def placed_experts(base: Checkpoint, adapter: Adapter) -> tuple[dict[str, Change
             slots[module] = Slot(names[0], start, shapes[module], is_transposed)
             continue
         change = changes.pop(module)
-        if is_transposed and isinstance(change, LowRank):
+        if is_transposed and isinstance(change, LoraChange):
             change = change.transposed()
         if change.shape != shapes[module]:
             raise InputError(

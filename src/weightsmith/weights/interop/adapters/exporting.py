@@ -9,7 +9,7 @@ from dataclasses import replace
 from weightsmith.runtime.fs.json_files import write_json
 from weightsmith.weights.checkpoint import Checkpoint
 from weightsmith.weights.interop.adapters.adapter import ADAPTER_CONFIG, BASE_KEY, Adapter
-from weightsmith.weights.interop.adapters.changes import Change, LowRank, stored_b
+from weightsmith.weights.interop.adapters.changes import Change, LoraChange, stored_b
 from weightsmith.weights.interop.adapters.dialects import parsed
 from weightsmith.weights.interop.adapters.dialects.peft_settings import rank_settings
 from weightsmith.weights.interop.adapters.diffusion_names import in_diffusers_names, split_component
@@ -31,7 +31,7 @@ _EXPERT_MATRICES = "gate_proj", "up_proj", "down_proj", "w1", "w2", "w3"
 def as_adapter(
     model: Checkpoint,
     base: Checkpoint,
-    factors: Mapping[str, LowRank],
+    factors: Mapping[str, LoraChange],
     whole: Mapping[str, LazyTensor],
     tied: Collection[str],
     are_live: bool = False,
@@ -107,7 +107,7 @@ def diffusion_modules(model: Checkpoint) -> dict[str, str]:
 
 
 def as_diffusion_adapter(
-    model: Checkpoint, base: Checkpoint, factors: Mapping[str, LowRank]
+    model: Checkpoint, base: Checkpoint, factors: Mapping[str, LoraChange]
 ) -> Adapter:
     """It is in the dialect of the programs that run a model in this form."""
     modules = diffusion_modules(model)

@@ -11,7 +11,7 @@ from weightsmith.diagnostics.errors import InputError
 from weightsmith.weights.engine.expressions import Deferred
 from weightsmith.weights.engine.statistics import column_grams, row_grams
 from weightsmith.weights.engine.steps import typed, unrounded, weighted_sum
-from weightsmith.weights.interop.adapters.changes import Change, LowRank, TokenRows
+from weightsmith.weights.interop.adapters.changes import Change, LoraChange, TokenRows
 from weightsmith.weights.interop.adapters.factors import Transposed, as_matrix, reshaped, stacked
 from weightsmith.weights.interop.adapters.product import Product
 from weightsmith.weights.tensor.lazy import LazyTensor, Shape
@@ -55,7 +55,7 @@ def adapted_weight(weight: LazyTensor, change: Change, module: str, conv1d: bool
             f"{list(weight.shape)}. {_OTHER_BASE}"
         )
     adapted: LazyTensor
-    if isinstance(change, LowRank):
+    if isinstance(change, LoraChange):
         adapted = LowRankWeight(weight, change.a, change.b, change.scale, transposed)
         (total,) = adapted.inputs
     else:

@@ -10,7 +10,7 @@ from weightsmith.runtime.fs.json_files import read_json
 from weightsmith.weights.checkpoint import Checkpoint
 from weightsmith.weights.interop.adapter_names import DIFFUSERS_WEIGHTS
 from weightsmith.weights.interop.adapters.adapter import Adapter
-from weightsmith.weights.interop.adapters.changes import Change, LowRank
+from weightsmith.weights.interop.adapters.changes import Change, LoraChange
 from weightsmith.weights.interop.adapters.dialects import limits, peft, peft_writing
 from weightsmith.weights.interop.adapters.dialects.parts import Parts, by_module, change_from
 from weightsmith.weights.interop.adapters.dialects.peft_settings import check_settings
@@ -90,7 +90,7 @@ def write(adapter: Adapter) -> Checkpoint:
     """The scales are folded into the factors, since ComfyUI and old diffusers skip the header."""
     limits.only_changes(adapter)
     limits.no_implied_head(adapter)
-    by_component: dict[str, dict[str, LowRank]] = {}
+    by_component: dict[str, dict[str, LoraChange]] = {}
     for module, change in adapter.changes.items():
         component, _, inner = module.partition("/")
         lora = limits.plain_loras({module: change})[module]

@@ -15,7 +15,7 @@ from weightsmith.weights.interop.adapters.changes import (
     Change,
     Hadamard,
     Kronecker,
-    LowRank,
+    LoraChange,
     stored_b,
 )
 from weightsmith.weights.interop.adapters.dialects import limits
@@ -109,7 +109,7 @@ def _numbers_text_encoder(adapter: Adapter) -> bool:
 
 
 def _parts(change: Change) -> Parts:
-    if isinstance(change, LowRank):
+    if isinstance(change, LoraChange):
         change = change.as_embedding(False)
     parts, rank = _factors(change), rank_for_alpha(change)
     if rank is not None and change.scale:  # kohya takes an alpha of 0 for the rank
@@ -127,7 +127,7 @@ def _parts(change: Change) -> Parts:
 
 
 def _factors(change: Change) -> Parts:
-    if isinstance(change, LowRank):
+    if isinstance(change, LoraChange):
         return {"lora_down.weight": change.a, "lora_up.weight": stored_b(change)}
     if isinstance(change, Hadamard | Kronecker):
         return dict(change.parts)

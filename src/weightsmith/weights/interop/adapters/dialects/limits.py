@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from weightsmith.diagnostics.errors import InputError, listing
 from weightsmith.weights.interop.adapters.adapter import Adapter
-from weightsmith.weights.interop.adapters.changes import Change, LowRank
+from weightsmith.weights.interop.adapters.changes import Change, LoraChange
 from weightsmith.weights.interop.adapters.experts import FUSED_EXPERT
 from weightsmith.weights.roles import is_head_weight, is_token_embedding
 
@@ -50,11 +50,11 @@ def no_implied_head(adapter: Adapter) -> None:
         )
 
 
-def plain_loras(changes: Mapping[str, Change]) -> dict[str, LowRank]:
+def plain_loras(changes: Mapping[str, Change]) -> dict[str, LoraChange]:
     """Only kohya's files hold other kinds, and DoRA on some modules but not on all."""
     loras = {}
     for module, change in changes.items():
-        if not isinstance(change, LowRank):
+        if not isinstance(change, LoraChange):
             raise InputError(
                 f"{module} is {change.kind}, which is written only in the kohya dialect. To "
                 "approximate it by LoRA, run extract-lora on BASE+ADAPTER."
@@ -76,7 +76,7 @@ def other_axis(module: str) -> InputError:
     )
 
 
-def with_one_scale(loras: Mapping[str, LowRank]) -> tuple[dict[str, LowRank], float]:
+def with_one_scale(loras: Mapping[str, LoraChange]) -> tuple[dict[str, LoraChange], float]:
     """Scales that differ are folded into the factors, since many programs read only one."""
     scales = {change.scale for change in loras.values()}
     scale = scales.pop() if len(scales) == 1 else 1.0

@@ -11,7 +11,7 @@ from weightsmith.runtime.fs.json_files import write_json
 from weightsmith.weights.checkpoint import Checkpoint
 from weightsmith.weights.interop.adapter_names import MLX_WEIGHTS
 from weightsmith.weights.interop.adapters.adapter import ADAPTER_CONFIG, BASE_KEY, Adapter
-from weightsmith.weights.interop.adapters.changes import Change, LowRank
+from weightsmith.weights.interop.adapters.changes import Change, LoraChange
 from weightsmith.weights.interop.adapters.dialects import limits
 from weightsmith.weights.interop.adapters.dialects.parts import (
     Parts,
@@ -98,7 +98,7 @@ def _changes(module: str, parts: Parts, scale: float) -> Mapping[str, Change]:
         inputs = a.shape[-1]
         if a.size == count * rank * inputs and ".switch_mlp." in module:
             return {
-                module.replace(".switch_mlp.", f".experts.{number}."): LowRank(
+                module.replace(".switch_mlp.", f".experts.{number}."): LoraChange(
                     View(a, (rank, inputs), number * rank * inputs),
                     View(b, (outputs, rank), number * outputs * rank),
                     scale=scale,
@@ -122,7 +122,7 @@ def write(adapter: Adapter, base: Checkpoint | None) -> Checkpoint:
     limits.only_changes(adapter)
     loras, scale = limits.with_one_scale(limits.plain_loras(adapter.changes))
     rank = max(lora.rank for lora in loras.values())
-    tensors, experts = Parts(), dict[str, dict[int, LowRank]]()
+    tensors, experts = Parts(), dict[str, dict[int, LoraChange]]()
     for module, lora in loras.items():
         module = module.replace("model.language_model.", "language_model.model.")
         _check(module, lora, adapter, base)
@@ -151,7 +151,7 @@ def write(adapter: Adapter, base: Checkpoint | None) -> Checkpoint:
     return Checkpoint(tensors, files={ADAPTER_CONFIG: write_json(config)}, weights_file=MLX_WEIGHTS)
 
 
-def _check(module: str, lora: LowRank, adapter: Adapter, base: Checkpoint | None) -> None:
+def _check(module: str, lora: LoraChange, adapter: Adapter, base: Checkpoint | None) -> None:
     if not (_IN_LAYER.fullmatch(module) or _OUTSIDE_LAYERS.fullmatch(module)) or lora.a.ndim != 2:
         raise InputError(
             f"MLX's name for {module} is not known. Only language models whose layers are "

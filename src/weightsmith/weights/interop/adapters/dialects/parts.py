@@ -12,10 +12,10 @@ import numpy as np
 from weightsmith.diagnostics.errors import InputError, listing
 from weightsmith.weights.interop.adapters.changes import (
     Change,
-    Difference,
+    FullChange,
     Hadamard,
     Kronecker,
-    LowRank,
+    LoraChange,
 )
 from weightsmith.weights.interop.adapters.factors import Transposed, TuckerFactor, reshaped
 from weightsmith.weights.tensor.dtypes import decode
@@ -80,9 +80,9 @@ def change_from(module: str, stored: Parts, scale: float | None = None) -> Chang
     elif alpha is not None:
         raise InputError(f"{module} has an alpha, and the config gives it another. Remove one.")
     if bias_difference is not None:  # it is added as it is, so the scale must be 1
-        if bias is not None or not (isinstance(change, LowRank) or scale == 1):
+        if bias is not None or not (isinstance(change, LoraChange) or scale == 1):
             raise InputError(f"A change to the bias of {module} is not implemented in this form.")
-        if isinstance(change, LowRank):
+        if isinstance(change, LoraChange):
             change = replace(change, scale=scale).with_scale(1)
         bias, scale = bias_difference, 1
     if bias is not None and bias.shape != change.shape[:1]:
@@ -102,7 +102,7 @@ def check_floats(module: str, tensors: Collection[LazyTensor]) -> None:
 
 def rank_for_alpha(change: Change) -> int | None:
     """What alpha is divided by. LyCORIS ignores alpha where nothing is of low rank."""
-    if isinstance(change, LowRank):
+    if isinstance(change, LoraChange):
         return change.rank
     if isinstance(change, Hadamard):
         return change.first.rank
@@ -146,7 +146,7 @@ def _unscaled(module: str, parts: Parts) -> Change:
             module, _joined(module, parts["lora_mid"], parts["lora_A"]), parts["lora_B"]
         )
     if names == {"diff"}:
-        return Difference(parts["diff"])
+        return FullChange(parts["diff"])
     left = dict(parts)
     change: Change | None = None
     if "hada_w1_a" in names:
@@ -165,10 +165,10 @@ def _unscaled(module: str, parts: Parts) -> Change:
     return change
 
 
-def low_rank(module: str, a: LazyTensor, b: LazyTensor) -> LowRank:
+def low_rank(module: str, a: LazyTensor, b: LazyTensor) -> LoraChange:
     if min(a.ndim, b.ndim) < 2 or b.shape[1] != a.shape[0] or math.prod(b.shape[2:]) != 1:
         raise _misfit(module, b, a)
-    return LowRank(a, reshaped(b, b.shape[:2]))
+    return LoraChange(a, reshaped(b, b.shape[:2]))
 
 
 def _take_matrix(module: str, parts: Parts, number: str) -> LazyTensor | None:
@@ -178,7 +178,7 @@ def _take_matrix(module: str, parts: Parts, number: str) -> LazyTensor | None:
     return parts.pop(f"lokr_w{number}", None)
 
 
-def _take_pair(module: str, parts: Parts, kind: str, number: str) -> LowRank | None:
+def _take_pair(module: str, parts: Parts, kind: str, number: str) -> LoraChange | None:
     """LyCORIS calls the outputs' factor `a`, and stores it transposed beside a Tucker core."""
     names = f"{kind}_w{number}_a", f"{kind}_w{number}_b"
     if not all(name in parts for name in names):

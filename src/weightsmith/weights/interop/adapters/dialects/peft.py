@@ -12,7 +12,7 @@ from weightsmith.weights.interop.adapters.adapter import (
     MERGE_IN_PEFT,
     Adapter,
 )
-from weightsmith.weights.interop.adapters.changes import Change, LowRank, TokenRows
+from weightsmith.weights.interop.adapters.changes import Change, LoraChange, TokenRows
 from weightsmith.weights.interop.adapters.dialects import peft_experts
 from weightsmith.weights.interop.adapters.dialects.parts import (
     Parts,
@@ -111,10 +111,10 @@ def _changes(modules: Mapping[str, Parts], settings: Json) -> dict[str, Change]:
     return changes
 
 
-def _experts(name: str, parts: Parts, settings: Json) -> dict[str, LowRank]:
+def _experts(name: str, parts: Parts, settings: Json) -> dict[str, LoraChange]:
     pair, rank = change_from(name, parts, scale_of(settings, name)), rank_of(settings, name)
     is_plain = set(parts) == {"lora_A", "lora_B"} and len(pair.shape) == 2
-    if not isinstance(pair, LowRank) or not is_plain or rank % 1 or pair.rank % rank:
+    if not isinstance(pair, LoraChange) or not is_plain or rank % 1 or pair.rank % rank:
         raise InputError(
             f"The factors of {name} are not those of experts of rank {rank:g}. Mend r or "
             "rank_pattern, or save the adapter again."

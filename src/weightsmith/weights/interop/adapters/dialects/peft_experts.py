@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from weightsmith.diagnostics.errors import InputError, listing
 from weightsmith.weights.interop.adapters.adapter import MERGE_IN_PEFT
-from weightsmith.weights.interop.adapters.changes import LowRank
+from weightsmith.weights.interop.adapters.changes import LoraChange
 from weightsmith.weights.interop.adapters.dialects.peft_settings import listed
 from weightsmith.weights.interop.adapters.experts import FUSED_EXPERT
 from weightsmith.weights.interop.adapters.factors import Transposed, rows_of, stacked
@@ -46,12 +46,12 @@ def wrappers(owner: str, parameters: list[str]) -> dict[str, str]:
     return {owner + _WRAPPER * depth: name for depth, name in enumerate(parameters)}
 
 
-def each_expert(name: str, pair: LowRank, rank: int) -> dict[str, LowRank]:
+def each_expert(name: str, pair: LoraChange, rank: int) -> dict[str, LoraChange]:
     """`a` has the experts one after another, and `b` has them interleaved."""
     count, outputs = pair.rank // rank, pair.b.shape[0]
     by_expert = Transposed(View(pair.b, (outputs * rank, count)))
     return {
-        f"{name}[{number}]": LowRank(
+        f"{name}[{number}]": LoraChange(
             rows_of(pair.a, range(number * rank, (number + 1) * rank)),
             View(by_expert, (outputs, rank), number * outputs * rank),
             scale=pair.scale,
@@ -60,9 +60,9 @@ def each_expert(name: str, pair: LowRank, rank: int) -> dict[str, LowRank]:
     }
 
 
-def by_parameter(loras: Mapping[str, LowRank]) -> dict[str, list[LowRank]]:
+def by_parameter(loras: Mapping[str, LoraChange]) -> dict[str, list[LoraChange]]:
     """The experts of each fused tensor in their order, padded to one rank."""
-    groups: dict[str, dict[int, LowRank]] = {}
+    groups: dict[str, dict[int, LoraChange]] = {}
     for module, lora in loras.items():
         if match := FUSED_EXPERT.fullmatch(module):
             name = f"{match['owner']}.{match['parameter']}"
@@ -70,7 +70,7 @@ def by_parameter(loras: Mapping[str, LowRank]) -> dict[str, list[LowRank]]:
     return {name: in_order(name, experts) for name, experts in groups.items()}
 
 
-def in_order(name: str, experts: Mapping[int, LowRank]) -> list[LowRank]:
+def in_order(name: str, experts: Mapping[int, LoraChange]) -> list[LoraChange]:
     shapes = {expert.shape for expert in experts.values()}
     if set(experts) != set(range(len(experts))) or len(shapes) > 1:
         raise InputError(f"It changes only some of the experts in {name}, or not all alike.")
@@ -78,9 +78,9 @@ def in_order(name: str, experts: Mapping[int, LowRank]) -> list[LowRank]:
     return [experts[number].padded(rank) for number in range(len(experts))]
 
 
-def all_experts(experts: list[LowRank]) -> LowRank:
+def all_experts(experts: list[LoraChange]) -> LoraChange:
     """The inverse of `each_expert`."""
     count, rank, (outputs, inputs) = len(experts), experts[0].rank, experts[0].shape
     a = stacked([expert.a for expert in experts], (count * rank, inputs))
     b = Transposed(stacked([expert.b for expert in experts], (count, outputs * rank)))
-    return LowRank(a, View(b, (outputs, rank * count)), scale=experts[0].scale)
+    return LoraChange(a, View(b, (outputs, rank * count)), scale=experts[0].scale)

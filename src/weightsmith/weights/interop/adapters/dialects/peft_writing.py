@@ -11,7 +11,7 @@ from weightsmith.weights.interop.adapters.adapter import (
     BASE_KEY,
     Adapter,
 )
-from weightsmith.weights.interop.adapters.changes import LowRank, stored_b
+from weightsmith.weights.interop.adapters.changes import LoraChange, stored_b
 from weightsmith.weights.interop.adapters.dialects import limits, peft_experts
 from weightsmith.weights.interop.adapters.dialects.parts import (
     Parts,
@@ -77,7 +77,7 @@ def _target_weights(settings: Json, old: Json) -> None:
                     patterns[f"{module}.weight"] = patterns.pop(module)
 
 
-def factors_and_settings(changes: Mapping[str, LowRank]) -> tuple[Parts, Json]:
+def factors_and_settings(changes: Mapping[str, LoraChange]) -> tuple[Parts, Json]:
     """The tensors without their prefix, and the settings that give them their meaning."""
     loras, scale = limits.with_one_scale(changes)
     fused = peft_experts.by_parameter(loras)
@@ -109,7 +109,7 @@ def factors_and_settings(changes: Mapping[str, LowRank]) -> tuple[Parts, Json]:
     return tensors, settings
 
 
-def _parts(lora: LowRank, with_bias: bool) -> Parts:
+def _parts(lora: LoraChange, with_bias: bool) -> Parts:
     parts = {"lora_A.weight": lora.a, "lora_B.weight": stored_b(lora)}
     if lora.is_embedding:
         parts = {"lora_embedding_A": lora.a, "lora_embedding_B": lora.b}
