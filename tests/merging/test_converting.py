@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import chatting
 import tiny
@@ -48,4 +49,4 @@ def test_a_lent_config_ties_a_head_that_was_stored_twice(tmp_path):
     base = tiny.saved(model, tmp_path / "base")
     weights = {name: x.clone() for name, x in model.state_dict().items()}
     out = ws.convert(weights, tmp_path / "out", base=base)
-    assert ws.load(out).keys() == ws.load(base).keys()
+    assert load_file(out / "model.safetensors").keys() == ws.load(base).keys()
