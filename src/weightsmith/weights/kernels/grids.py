@@ -78,7 +78,7 @@ class _Levels(NamedTuple):
     error: Array
 
 
-class _Sums(NamedTuple):
+class _GridSums(NamedTuple):
     """Weighted sums over each sub-block, of its codes and of the rests that rounding leaves."""
 
     squares: Array  # code * code
@@ -96,13 +96,13 @@ def fit_grid(grid: Grid, values: Array, weights: Array | None) -> GridFit:
     for start in range(0, len(values), count):
         rows = slice(start, start + count)
         with np.errstate(all="ignore"):
-            parts = _Search(grid, values[rows], weights[rows]).fit()
+            parts = _GridSearch(grid, values[rows], weights[rows]).fit()
         for whole, part in zip(fit, parts, strict=True):
             whole[rows] = part
     return fit
 
 
-class _Search:
+class _GridSearch:
     """Its arrays are indexed by the place in a sub-block, the sub-block, and the block."""
 
     def __init__(self, grid: Grid, values: Array, weights: Array) -> None:
@@ -133,10 +133,10 @@ class _Search:
         codes = np.rint(np.clip(shifted * _inverse(step), self.grid.lowest, self.grid.highest))
         return codes, shifted - step * codes
 
-    def sums(self, step: Array, offset: Array) -> _Sums:
+    def sums(self, step: Array, offset: Array) -> _GridSums:
         codes, rests = self.rounded(step, offset)
         weighted_codes, weighted_rests = self.weights * codes, self.weights * rests
-        return _Sums(
+        return _GridSums(
             _total(weighted_codes * codes),
             _total(weighted_codes * rests),
             _total(weighted_rests * rests),
