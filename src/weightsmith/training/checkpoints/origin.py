@@ -35,9 +35,10 @@ from weightsmith.runtime.fingerprint import (
 )
 from weightsmith.tasks.task import Task
 from weightsmith.training.checkpoints.changes import START_AFRESH, CannotResumeError
-from weightsmith.training.checkpoints.folder import MANIFEST, CheckpointFolder, Stored
+from weightsmith.training.checkpoints.folder import CheckpointFolder, Stored
 from weightsmith.training.run import Run
 from weightsmith.training.settings import TrainConfig
+from weightsmith.weights.io.sharded.own import MANIFEST
 from weightsmith.weights.tensor.torch_tensors import raw_bytes
 
 _NO_SETTINGS = "data", "run", "_example", "_columns", "_inputs", "_starting_model"
