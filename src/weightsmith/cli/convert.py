@@ -46,5 +46,8 @@ def run(options: argparse.Namespace) -> None:
                 quantize=options.quantize,
                 imatrix=options.imatrix,
             )
+    lines = written(model, out, time.monotonic() - started)
+    if out.is_dir() and model.config is None and not model.files and options.dialect is None:
+        lines.append("It has no config or tokenizer. To add those of its base, pass --base.")
     if not options.quiet:
-        show(written(model, out, time.monotonic() - started))
+        show(lines)
