@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 from contextlib import ExitStack
-from typing import cast
 
 import torch
 
@@ -35,15 +34,16 @@ class Switcher:
             changes = low_rank_changes(family, checkpoint)
         if changes is None:
             self._hold(family, checkpoint)
-        elif self._rounds or any(layer.weight.dtype is not torch.float32 for layer in changes):
-            self._hold(family, cast(Checkpoint, checkpoint.under))
-            self._adapter.enter_context(with_low_rank(changes))
         elif not self._holds(family, checkpoint):
-            self._hold(family, cast(Checkpoint, checkpoint.under))
-            self._held = None  # in case it fails halfway
-            add_low_rank(changes)
-            if family.module is self._family.module:
-                self._held, self._versions = checkpoint, self._current_versions()
+            assert checkpoint.under is not None
+            self._hold(family, checkpoint.under)  # first, as that may change the weights' type
+            if self._rounds or any(layer.weight.dtype is not torch.float32 for layer in changes):
+                self._adapter.enter_context(with_low_rank(changes))
+            else:
+                self._held = None  # in case it fails halfway
+                add_low_rank(changes)
+                if family.module is self._family.module:
+                    self._held, self._versions = checkpoint, self._current_versions()
         family.take_settings(checkpoint)
         return family
 
