@@ -304,7 +304,7 @@ def test_plain_experts_start_from_a_base_and_merge(tmp_path):
     ("model", "own", "message"),
     [
         (
-            {"type": "causal_lm", "path": "no/such/folder"},
+            {"type": "causal_lm", "path": "./no/such/folder"},
             task("causal_lm", PAIRS),
             "There is no file or folder",
         ),

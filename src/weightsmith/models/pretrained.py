@@ -245,6 +245,8 @@ def fetched(kind: Any, path: str, what: str, **options: Any) -> Any:
             return kind.from_pretrained(name, revision=revision, **options)
     except (OSError, ValueError, RuntimeError, ImportError, TypeError, KeyError) as error:
         cause = " ".join(str(error).split())[:400]
+        if not os.path.isdir(path) and isinstance(error, OSError) and "subfolder" in options:
+            cause = f"There is no such local folder, so it was sought on the Hub. {cause}"
         raise InputError(f"Cannot load {what} from {path}: {cause}") from error
 
 
