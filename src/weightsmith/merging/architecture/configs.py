@@ -157,13 +157,22 @@ class ConfigCheck(NamedTuple):
 
     def _report(self, a: Model, b: Model, settings: Sequence[str]) -> None:
         differ = f"The configs of {a.name} and {b.name} differ: {listing(settings)}."
-        if self.is_named:
-            self.findings.note(f"{differ} The result has those of {self.config_model.name}.")
-        elif self.allow_crimes:
-            self.findings.warning(f"{differ} The result has those of {self.config_model.name}.")
-        else:
-            self.findings.fault(
-                f"{differ} Each model was trained for its own, and the result can have only one. "
-                "To merge them all the same, name the model whose settings win with "
-                "`config_from: MODEL`, or pass --allow-crimes."
-            )
+        report_difference(
+            self.findings, differ, self.config_model, self.is_named, self.allow_crimes
+        )
+
+
+def report_difference(
+    findings: Findings, differ: str, winner: Model, is_named: bool, allow_crimes: bool
+) -> None:
+    """Models' settings differ. `is_named` says that the recipe has chosen the `winner` itself."""
+    if is_named:
+        findings.note(f"{differ} The result has those of {winner.name}.")
+    elif allow_crimes:
+        findings.warning(f"{differ} The result has those of {winner.name}.")
+    else:
+        findings.fault(
+            f"{differ} Each model was trained for its own, and the result can have only one. "
+            "To merge them all the same, name the model whose settings win with "
+            "`config_from: MODEL`, or pass --allow-crimes."
+        )

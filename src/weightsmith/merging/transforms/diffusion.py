@@ -7,6 +7,7 @@ from itertools import combinations
 
 from weightsmith.diagnostics.errors import listing
 from weightsmith.diagnostics.findings import Findings
+from weightsmith.merging.architecture.configs import report_difference
 from weightsmith.merging.architecture.model import Model
 from weightsmith.merging.recipe.reading import RecipeStage
 from weightsmith.merging.recipe.references import Reference
@@ -66,16 +67,8 @@ class DiffusionParts(Transform):
                 continue
             reported.add(b)
             differ = f"The settings of {a.name} and {b.name} differ: {listing(settings)}."
-            if recipe.config_from is not None:
-                self._findings.note(f"{differ} The result has those of {self._lead.name}.")
-            elif recipe.allow_crimes:
-                self._findings.warning(f"{differ} The result has those of {self._lead.name}.")
-            else:
-                self._findings.fault(
-                    f"{differ} Each model was trained for its own, and the result can have only "
-                    "one. To merge them all the same, name the model whose settings win with "
-                    "`config_from: MODEL`, or pass --allow-crimes."
-                )
+            is_named = recipe.config_from is not None
+            report_difference(self._findings, differ, self._lead, is_named, recipe.allow_crimes)
 
     def _align_names(self) -> None:
         """A tensor gets the spelling of the first model that has it."""

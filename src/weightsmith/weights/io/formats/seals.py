@@ -8,9 +8,13 @@ from pathlib import Path
 _SEAL = b"\n# weightsmith replaces this file only while it is unchanged: "
 
 
+def seal_digest(text: bytes) -> str:
+    return hashlib.sha256(text).hexdigest()[:16]
+
+
 def sealed(text: bytes) -> bytes:
     """For a format in which `#` begins a comment."""
-    return text + _SEAL + hashlib.sha256(text).hexdigest()[:16].encode() + b"\n"
+    return text + _SEAL + seal_digest(text).encode() + b"\n"
 
 
 def is_unedited(path: Path) -> bool:

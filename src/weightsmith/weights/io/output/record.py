@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any
 
 from weightsmith.config.documents import write_documents
 from weightsmith.runtime.fs.privacy import portable_path
+from weightsmith.weights.io.formats.seals import seal_digest
 from weightsmith.weights.io.locations import Location
 
 MODEL_CARD = "README.md"
@@ -63,7 +63,7 @@ def unedited_card(content: bytes) -> str | None:
 
 def sealed_card(card: str) -> str:
     """The seal is a comment, which no viewer shows."""
-    digest = hashlib.sha256(card.encode(errors="backslashreplace")).hexdigest()[:16]
+    digest = seal_digest(card.encode(errors="backslashreplace"))
     return f"{card}{_SEAL}{digest} -->\n"
 
 
